@@ -1,0 +1,1 @@
+"""Unity's wire format: steps in, actions out, and side channels."""

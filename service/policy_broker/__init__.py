@@ -1,0 +1,1 @@
+"""Serves Torch policies to unmodified Unity ML-Agents players."""

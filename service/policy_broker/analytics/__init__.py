@@ -1,0 +1,1 @@
+"""Events, metrics and status. They watch the flow and never steer it."""

@@ -1,0 +1,1 @@
+"""The model contract and batching. Knows arrays, and nothing of players."""

@@ -1,0 +1,87 @@
+"""The arrays that go into a policy and come out of it. N counts agents; S is the sum of the branch sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Rows = slice | list[int]
+
+
+class Fault(IntEnum):
+    """Why one row has no usable action. 0 in `Decisions.faults` means that it has one."""
+
+    INVALID_OBSERVATION = 1  # NaN or infinity went in
+    INVALID_OUTPUT = 2  # NaN, infinity or an index out of range came out
+    ALL_MASKED = 3  # a branch has no allowed action
+
+
+@dataclass(slots=True)
+class Batch:
+    """The arrays are writable, as Torch demands, but a policy never changes them: the recorder reads them later."""
+
+    # [N, V]: every rank-1 sensor, joined in wire order. V may be 0.
+    vectors: Floats
+    # The other sensors in wire order, with any strides: [N, entities, features] or [N, channels, height, width].
+    tensors: list[Floats]
+    # [N, S], true where an action is allowed. None allows everything.
+    allowed: NDArray[np.bool_] | None = None
+    # [N, Policy.memory_size], zeros at the start of an episode. None for a policy without memory.
+    memory: Floats | None = None
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def take(self, rows: Rows) -> "Batch":
+        return Batch(
+            self.vectors[rows],
+            [tensor[rows] for tensor in self.tensors],
+            None if self.allowed is None else self.allowed[rows],
+            None if self.memory is None else self.memory[rows],
+        )
+
+
+@dataclass(slots=True)
+class Decisions:
+    """The arrays are C-contiguous and belong to the caller: a later run does not overwrite them."""
+
+    # [N, continuous actions]. The width may be 0.
+    continuous: Floats
+    # [N, branches]: chosen indices, never a masked one. The width may be 0.
+    discrete: NDArray[np.int64]
+    # [N, Policy.memory_size], to be passed back with each agent's next observation.
+    memory: Floats | None = None
+    # [N] of Fault or 0, and None when every row is sound. The other arrays mean nothing in a faulty row.
+    faults: NDArray[np.uint8] | None = None
+    # The further outputs that the policy was bound with, each [N, ...].
+    extras: dict[str, NDArray[np.generic]] = field(default_factory=dict)
+
+    def take(self, rows: Rows) -> "Decisions":
+        return Decisions(
+            self.continuous[rows],
+            self.discrete[rows],
+            None if self.memory is None else self.memory[rows],
+            None if self.faults is None else self.faults[rows],
+            {name: values[rows] for name, values in self.extras.items()},
+        )
+
+
+def join_batches(batches: Sequence[Batch]) -> Batch:
+    first = batches[0]
+    allowed = None
+    masks = [batch.allowed for batch in batches if batch.allowed is not None]
+    if masks:
+        width = masks[0].shape[1]
+        allowed = np.concatenate(
+            [np.ones((len(batch), width), np.bool_) if batch.allowed is None else batch.allowed for batch in batches]
+        )
+    memories = [batch.memory for batch in batches if batch.memory is not None]
+    return Batch(
+        np.concatenate([batch.vectors for batch in batches]),
+        [np.concatenate([batch.tensors[index] for batch in batches]) for index in range(len(first.tensors))],
+        allowed,
+        np.concatenate(memories) if memories else None,
+    )

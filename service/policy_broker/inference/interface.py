@@ -1,0 +1,68 @@
+"""What the rest of the broker may ask of a loaded model. Free of Torch, so that sessions are too."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from policy_broker.inference.batch import Batch, Decisions
+from policy_broker_client.errors import UserError
+from policy_broker_client.spec import ActionSpec, BehaviorSpec, Shape
+
+
+class ModelRefusedError(UserError):
+    """The file cannot be served to anyone."""
+
+
+class MisfitError(UserError):
+    """The model is sound but does not fit this caller. The message names the tensor, what came and what was expected."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    """What the graph and a probe run show. Shapes leave out the batch axis; None means that the graph does not tell."""
+
+    era: str
+    # By canonical name, the observation inputs only. Images are [channels, height, width].
+    observations: Mapping[str, Shape]
+    # For a graph that gives only the sum of its branch sizes, this has one branch of that size.
+    actions: ActionSpec
+    memory_size: int
+    # Every further output that `bind` accepts.
+    extras: Mapping[str, Shape]
+    # Those of `extras` that the file itself declares. The others are read at its sampling nodes.
+    declared_extras: frozenset[str]
+    weight_bytes: int
+    trainer_type: str | None = None
+    visual_encoder: str | None = None
+    layers: int | None = None
+    hidden_units: int | None = None
+
+
+class Policy(Protocol):
+    """A model set up for one kind of caller. Only one thread runs it at a time."""
+
+    @property
+    def actions(self) -> ActionSpec: ...
+
+    @property
+    def memory_size(self) -> int:
+        """Floats an agent, opaque to the caller. Covers all that passes from step to step, previous actions too."""
+
+    def run(self, batch: Batch) -> Decisions:
+        """Decides for one or more agents. No row affects another, whatever it holds."""
+
+
+class Model(Protocol):
+    """Safe to use from many threads."""
+
+    @property
+    def facts(self) -> ModelFacts: ...
+
+    def bind(self, spec: BehaviorSpec, *, deterministic: bool, extras: frozenset[str] = frozenset()) -> Policy:
+        """Raises MisfitError. Callers whose batches can be joined get the same object, and get it quickly."""
+
+    def read_tensors(self, tensors: Mapping[str, NDArray[np.generic]]) -> tuple[BehaviorSpec, Batch]:
+        """Arranges tensors given by canonical name, where masks and memory may be left out. Raises MisfitError."""

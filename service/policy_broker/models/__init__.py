@@ -1,0 +1,1 @@
+"""Finding and watching model files, and lowering them to Torch."""

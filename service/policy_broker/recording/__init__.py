@@ -1,0 +1,1 @@
+"""Episodes to disk, off the serving path."""

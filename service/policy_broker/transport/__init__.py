@@ -1,0 +1,1 @@
+"""The gRPC and HTTP edges: the only server code that knows grpc."""

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=60, derandomize=True, **QUIET)
+settings.register_profile("long", max_examples=5000, derandomize=False, **QUIET)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of real models, recordings and Unity's communicator. Once it is named, a missing file is a failure."""
+    folder = os.environ.get("POLICY_BROKER_TEST_DATA")
+    if not folder:
+        pytest.skip("POLICY_BROKER_TEST_DATA is not set")
+    return Path(folder).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def corpus(test_data):
+    return test_data / "corpus"
