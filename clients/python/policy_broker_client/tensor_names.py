@@ -1,0 +1,67 @@
+"""The names by which tensors go into a model and come out of it: ML-Agents' own, and a few for further outputs."""
+
+# Observations. The prefixes are followed by an index.
+OBSERVATION_PREFIX = "obs_"
+VECTOR_OBSERVATION = "vector_observation"
+VISUAL_OBSERVATION_PREFIX = "visual_observation_"
+
+# Other inputs.
+ACTION_MASKS = "action_masks"
+RECURRENT_IN = "recurrent_in"
+RECURRENT_IN_H = "recurrent_in_h"
+RECURRENT_IN_C = "recurrent_in_c"
+# What the Torch exporter of mlagents 0.22 calls `recurrent_in`.
+MEMORIES = "memories"
+PREVIOUS_ACTION = "prev_action"
+EPSILON = "epsilon"
+BATCH_SIZE = "batch_size"
+SEQUENCE_LENGTH = "sequence_length"
+
+# Actions and memory.
+CONTINUOUS_ACTIONS = "continuous_actions"
+DISCRETE_ACTIONS = "discrete_actions"
+DETERMINISTIC_CONTINUOUS_ACTIONS = "deterministic_continuous_actions"
+DETERMINISTIC_DISCRETE_ACTIONS = "deterministic_discrete_actions"
+DEPRECATED_ACTION = "action"
+RECURRENT_OUT = "recurrent_out"
+RECURRENT_OUT_H = "recurrent_out_h"
+RECURRENT_OUT_C = "recurrent_out_c"
+
+# Constants that describe the model.
+VERSION_NUMBER = "version_number"
+MEMORY_SIZE = "memory_size"
+CONTINUOUS_ACTION_OUTPUT_SHAPE = "continuous_action_output_shape"
+DISCRETE_ACTION_OUTPUT_SHAPE = "discrete_action_output_shape"
+DEPRECATED_ACTION_OUTPUT_SHAPE = "action_output_shape"
+DEPRECATED_IS_CONTINUOUS_CONTROL = "is_continuous_control"
+TRAINER_VERSION = ("trainer_major_version", "trainer_minor_version", "trainer_patch_version")
+
+# Further outputs. A model may declare these or any others; the last four can also be read at its sampling nodes.
+VALUE_ESTIMATE = "value_estimate"
+LOG_PROB = "log_prob"
+LOGITS = "logits"
+MEAN = "mean"
+STD = "std"
+
+TENSORFLOW_SUFFIX = ":0"
+
+
+def observation(index: int) -> str:
+    return f"{OBSERVATION_PREFIX}{index}"
+
+
+def visual_observation(index: int) -> str:
+    return f"{VISUAL_OBSERVATION_PREFIX}{index}"
+
+
+def canonical(name: str) -> str:
+    """The name without the marks of its exporter."""
+    name = name.removesuffix(TENSORFLOW_SUFFIX)
+    return RECURRENT_IN if name == MEMORIES else name
+
+
+def index_after(prefix: str, name: str) -> int | None:
+    """3 for `obs_3` after `obs_`, and None for a name of another form."""
+    digits = name.removeprefix(prefix)
+    is_index = name.startswith(prefix) and digits.isascii() and digits.isdigit() and len(digits) <= 4
+    return int(digits) if is_index and digits == str(int(digits)) else None
