@@ -17,7 +17,7 @@ class ModelRefusedError(UserError):
 
 
 class MisfitError(UserError):
-    """The model is sound but does not fit this caller. The message names the tensor, what came and what was expected."""
+    """The model does not fit this caller. The message names the tensor, what came and what was expected."""
 
 
 @dataclass(frozen=True, slots=True)

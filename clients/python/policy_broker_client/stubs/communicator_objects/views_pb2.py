@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n communicator_objects/views.proto\x12\x1a\x63ommunicator_objects.views\"\xf3\x03\n\x04Rows\x12\x37\n\x06header\x18\x01 \x01(\x0b\x32\'.communicator_objects.views.Rows.Header\x12\x37\n\x06output\x18\x02 \x01(\x0b\x32\'.communicator_objects.views.Rows.Output\x1a\x18\n\x06Header\x12\x0e\n\x06status\x18\x01 \x01(\x05\x1am\n\x06Output\x12\x33\n\x04step\x18\x01 \x01(\x0b\x32%.communicator_objects.views.Rows.Step\x12\x1b\n\x0einitialization\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\x11\n\x0f_initialization\x1aZ\n\x04Step\x12<\n\tbehaviors\x18\x02 \x03(\x0b\x32).communicator_objects.views.Rows.Behavior\x12\x14\n\x0cside_channel\x18\x03 \x01(\x0c\x1aP\n\x08\x42\x65havior\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x37\n\x06\x61gents\x18\x02 \x01(\x0b\x32\'.communicator_objects.views.Rows.Agents\x1a\x42\n\x06\x41gents\x12\x38\n\x07records\x18\x01 \x03(\x0b\x32\'.communicator_objects.views.AgentRecord\"\xa4\x01\n\x0b\x41gentRecord\x12\x0e\n\x06reward\x18\x07 \x01(\x02\x12\x0c\n\x04\x64one\x18\x08 \x01(\x08\x12\x18\n\x10max_step_reached\x18\t \x01(\x08\x12\n\n\x02id\x18\n \x01(\x05\x12\x13\n\x0b\x61\x63tion_mask\x18\x0b \x01(\x0c\x12\x14\n\x0cobservations\x18\r \x03(\x0c\x12\x10\n\x08group_id\x18\x0e \x01(\x05\x12\x14\n\x0cgroup_reward\x18\x0f \x01(\x02\"\xab\x03\n\x07\x43olumns\x12:\n\x06output\x18\x02 \x01(\x0b\x32*.communicator_objects.views.Columns.Output\x1a@\n\x06Output\x12\x36\n\x04step\x18\x01 \x01(\x0b\x32(.communicator_objects.views.Columns.Step\x1aG\n\x04Step\x12?\n\tbehaviors\x18\x02 \x03(\x0b\x32,.communicator_objects.views.Columns.Behavior\x1a\x46\n\x08\x42\x65havior\x12:\n\x06\x61gents\x18\x02 \x01(\x0b\x32*.communicator_objects.views.Columns.Agents\x1a\x46\n\x06\x41gents\x12<\n\x07records\x18\x01 \x01(\x0b\x32+.communicator_objects.views.Columns.Records\x1aI\n\x07Records\x12>\n\x0cobservations\x18\r \x01(\x0b\x32(.communicator_objects.views.Observations\"\xa1\x01\n\x0cObservations\x12\x0e\n\x06shapes\x18\x01 \x03(\x0c\x12\x0c\n\x04pngs\x18\x03 \x03(\x0c\x12?\n\x06\x66loats\x18\x04 \x01(\x0b\x32/.communicator_objects.views.Observations.Floats\x12\x18\n\x10\x63hannel_mappings\x18\x05 \x03(\x0c\x1a\x18\n\x06\x46loats\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n communicator_objects/views.proto\x12\x1a\x63ommunicator_objects.views\"\xf3\x03\n\x04Rows\x12\x37\n\x06header\x18\x01 \x01(\x0b\x32\'.communicator_objects.views.Rows.Header\x12\x37\n\x06output\x18\x02 \x01(\x0b\x32\'.communicator_objects.views.Rows.Output\x1a\x18\n\x06Header\x12\x0e\n\x06status\x18\x01 \x01(\x05\x1am\n\x06Output\x12\x33\n\x04step\x18\x01 \x01(\x0b\x32%.communicator_objects.views.Rows.Step\x12\x1b\n\x0einitialization\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\x11\n\x0f_initialization\x1aZ\n\x04Step\x12<\n\tbehaviors\x18\x02 \x03(\x0b\x32).communicator_objects.views.Rows.Behavior\x12\x14\n\x0cside_channel\x18\x03 \x01(\x0c\x1aP\n\x08\x42\x65havior\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x37\n\x06\x61gents\x18\x02 \x01(\x0b\x32\'.communicator_objects.views.Rows.Agents\x1a\x42\n\x06\x41gents\x12\x38\n\x07records\x18\x01 \x03(\x0b\x32\'.communicator_objects.views.AgentRecord\"\xa4\x01\n\x0b\x41gentRecord\x12\x0e\n\x06reward\x18\x07 \x01(\x02\x12\x0c\n\x04\x64one\x18\x08 \x01(\x08\x12\x18\n\x10max_step_reached\x18\t \x01(\x08\x12\n\n\x02id\x18\n \x01(\x05\x12\x13\n\x0b\x61\x63tion_mask\x18\x0b \x01(\x0c\x12\x14\n\x0cobservations\x18\r \x03(\x0c\x12\x10\n\x08group_id\x18\x0e \x01(\x05\x12\x14\n\x0cgroup_reward\x18\x0f \x01(\x02\"\xfc\x01\n\x0bObservation\x12\r\n\x05shape\x18\x01 \x03(\x05\x12\x18\n\x10\x63ompression_type\x18\x02 \x01(\x05\x12\x0c\n\x04pngs\x18\x03 \x01(\x0c\x12>\n\x06\x66loats\x18\x04 \x01(\x0b\x32..communicator_objects.views.Observation.Floats\x12\x17\n\x0f\x63hannel_mapping\x18\x05 \x03(\x05\x12\x1c\n\x14\x64imension_properties\x18\x06 \x03(\x05\x12\x18\n\x10observation_type\x18\x07 \x01(\x05\x12\x0c\n\x04name\x18\x08 \x01(\x0c\x1a\x17\n\x06\x46loats\x12\r\n\x05\x62lock\x18\x01 \x01(\x0c\"\xab\x03\n\x07\x43olumns\x12:\n\x06output\x18\x02 \x01(\x0b\x32*.communicator_objects.views.Columns.Output\x1a@\n\x06Output\x12\x36\n\x04step\x18\x01 \x01(\x0b\x32(.communicator_objects.views.Columns.Step\x1aG\n\x04Step\x12?\n\tbehaviors\x18\x02 \x03(\x0b\x32,.communicator_objects.views.Columns.Behavior\x1a\x46\n\x08\x42\x65havior\x12:\n\x06\x61gents\x18\x02 \x01(\x0b\x32*.communicator_objects.views.Columns.Agents\x1a\x46\n\x06\x41gents\x12<\n\x07records\x18\x01 \x01(\x0b\x32+.communicator_objects.views.Columns.Records\x1aI\n\x07Records\x12>\n\x0cobservations\x18\r \x01(\x0b\x32(.communicator_objects.views.FloatColumns\"y\n\x0c\x46loatColumns\x12\x0e\n\x06shapes\x18\x01 \x03(\x05\x12?\n\x06\x66loats\x18\x04 \x01(\x0b\x32/.communicator_objects.views.FloatColumns.Floats\x1a\x18\n\x06\x46loats\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,20 +45,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROWS_AGENTS']._serialized_end=564
   _globals['_AGENTRECORD']._serialized_start=567
   _globals['_AGENTRECORD']._serialized_end=731
-  _globals['_COLUMNS']._serialized_start=734
-  _globals['_COLUMNS']._serialized_end=1161
-  _globals['_COLUMNS_OUTPUT']._serialized_start=805
-  _globals['_COLUMNS_OUTPUT']._serialized_end=869
-  _globals['_COLUMNS_STEP']._serialized_start=871
-  _globals['_COLUMNS_STEP']._serialized_end=942
-  _globals['_COLUMNS_BEHAVIOR']._serialized_start=944
-  _globals['_COLUMNS_BEHAVIOR']._serialized_end=1014
-  _globals['_COLUMNS_AGENTS']._serialized_start=1016
-  _globals['_COLUMNS_AGENTS']._serialized_end=1086
-  _globals['_COLUMNS_RECORDS']._serialized_start=1088
-  _globals['_COLUMNS_RECORDS']._serialized_end=1161
-  _globals['_OBSERVATIONS']._serialized_start=1164
-  _globals['_OBSERVATIONS']._serialized_end=1325
-  _globals['_OBSERVATIONS_FLOATS']._serialized_start=1301
-  _globals['_OBSERVATIONS_FLOATS']._serialized_end=1325
+  _globals['_OBSERVATION']._serialized_start=734
+  _globals['_OBSERVATION']._serialized_end=986
+  _globals['_OBSERVATION_FLOATS']._serialized_start=963
+  _globals['_OBSERVATION_FLOATS']._serialized_end=986
+  _globals['_COLUMNS']._serialized_start=989
+  _globals['_COLUMNS']._serialized_end=1416
+  _globals['_COLUMNS_OUTPUT']._serialized_start=1060
+  _globals['_COLUMNS_OUTPUT']._serialized_end=1124
+  _globals['_COLUMNS_STEP']._serialized_start=1126
+  _globals['_COLUMNS_STEP']._serialized_end=1197
+  _globals['_COLUMNS_BEHAVIOR']._serialized_start=1199
+  _globals['_COLUMNS_BEHAVIOR']._serialized_end=1269
+  _globals['_COLUMNS_AGENTS']._serialized_start=1271
+  _globals['_COLUMNS_AGENTS']._serialized_end=1341
+  _globals['_COLUMNS_RECORDS']._serialized_start=1343
+  _globals['_COLUMNS_RECORDS']._serialized_end=1416
+  _globals['_FLOATCOLUMNS']._serialized_start=1418
+  _globals['_FLOATCOLUMNS']._serialized_end=1539
+  _globals['_FLOATCOLUMNS_FLOATS']._serialized_start=1515
+  _globals['_FLOATCOLUMNS_FLOATS']._serialized_end=1539
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,119 @@
+"""Action masks in, and replies out. N counts the records that are not done; S is the sum of the branch sizes."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from policy_broker_client.spec import ActionSpec
+from policy_broker_client.wire.handshake import Version
+
+_FIRST_WITH_SEPARATE_ACTIONS = (1, 3)
+_HEADER_OK = b"\x0a\x03\x08\xc8\x01"
+# More than the envelope of a reply, and of one behavior in it, ever takes.
+_ENVELOPE_BYTES = 32
+
+
+def read_masks(masks: Sequence[bytes], width: int) -> tuple[NDArray[np.bool_] | None, list[int]]:
+    """Returns [N, S], true where allowed, or None if nothing is masked; and the rows whose mask has a wrong length."""
+    if not width or not any(masks):
+        return None, []
+    wrong = []
+    if set(map(len, masks)) != {width}:
+        wrong = [row for row, mask in enumerate(masks) if len(mask) not in (0, width)]
+        masks = [mask if len(mask) == width else bytes(width) for mask in masks]
+    return np.logical_not(np.ndarray((len(masks), width), np.uint8, b"".join(masks))), wrong
+
+
+def idle_actions(actions: ActionSpec, masks: Sequence[bytes]) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """Zeros, and the lowest allowed index on each branch."""
+    discrete = np.zeros((len(masks), len(actions.branches)), np.int64)
+    allowed, _ = read_masks(masks, sum(actions.branches))
+    if allowed is not None:
+        for branch, (start, end) in enumerate(pairwise(accumulate(actions.branches, initial=0))):
+            if end > start:
+                discrete[:, branch] = allowed[:, start:end].argmax(axis=1)
+    return np.zeros((len(masks), actions.continuous), np.float32), discrete
+
+
+class ActionEncoder:
+    """Writes one behavior's entry of a reply. Every action takes the same bytes, so a step is a few array fills."""
+
+    def __init__(self, key: str, actions: ActionSpec, communication: Version | None) -> None:
+        """A player of unknown version gets both the old and the new fields."""
+        self._key = _field(1, key.encode())
+        self._actions = actions
+        # Indices are padded to one width. Protobuf parsers accept a varint that is longer than it need be.
+        self._index_bytes = len(_varint(max((1, *actions.branches)) - 1))
+        self._shifts = 7 * np.arange(self._index_bytes)
+        self._continuation = np.where(self._shifts < self._shifts[-1], 0x80, 0)
+        old = communication is None or communication < _FIRST_WITH_SEPARATE_ACTIONS
+        new = communication is None or not old
+        sizes = {
+            1: old * 4 * (actions.continuous + len(actions.branches)),
+            6: new * 4 * actions.continuous,
+            7: new * self._index_bytes * len(actions.branches),
+        }
+        body = b""
+        starts = {}
+        for number, size in sizes.items():
+            if size:
+                body += _field(number, bytes(size))
+                starts[number] = len(body) - size
+        self._template = _field(1, body)
+        self._offsets = {number: start + len(self._template) - len(body) for number, start in starts.items()}
+        self._lay_out(1)
+
+    def size(self, count: int) -> int:
+        """An upper bound on what `count` actions add to a reply."""
+        return _ENVELOPE_BYTES + len(self._key) + count * len(self._template)
+
+    def encode(self, continuous: NDArray[np.float32], discrete: NDArray[np.int64]) -> bytes:
+        if len(continuous) != self._count:
+            self._lay_out(len(continuous))
+        for slots in self._continuous_slots:
+            slots[...] = continuous
+        for slots in self._discrete_slots:
+            slots[...] = discrete
+        if self._varint_slots is not None:
+            self._varint_slots[...] = discrete[..., None] >> self._shifts & 0x7F | self._continuation
+        return bytes(self._entry)
+
+    def _lay_out(self, count: int) -> None:
+        stride = len(self._template)
+        self._count = count
+        self._entry = bytearray(_field(1, self._key + _field(2, self._template * count)))
+        first = len(self._entry) - stride * count
+
+        def slots(offset: int, dtype: str, *shape: int) -> NDArray[np.generic]:
+            inner = np.empty(shape, dtype).strides
+            return np.ndarray((count, *shape), dtype, self._entry, first + offset, (stride, *inner))
+
+        continuous, branches = self._actions.continuous, len(self._actions.branches)
+        offsets = self._offsets
+        self._continuous_slots = [slots(offsets[n], "<f4", continuous) for n in (1, 6) if continuous and n in offsets]
+        self._discrete_slots = []
+        self._varint_slots = None
+        if branches and 1 in offsets:
+            self._discrete_slots.append(slots(offsets[1] + 4 * continuous, "<f4", branches))
+        if 7 in offsets and self._index_bytes == 1:
+            self._discrete_slots.append(slots(offsets[7], "u1", branches))
+        elif 7 in offsets:
+            self._varint_slots = slots(offsets[7], "u1", branches, self._index_bytes)
+
+
+def step_reply(entries: Iterable[bytes] = (), side_channel: bytes = b"") -> bytes:
+    """Joins what the encoders wrote. `rl_input` is present even when empty, as Unity demands."""
+    rl_input = b"".join(entries)
+    if side_channel:
+        rl_input += _field(5, side_channel)
+    return _HEADER_OK + _field(3, _field(1, rl_input))
+
+
+def _field(number: int, payload: bytes) -> bytes:
+    return b"%c%b%b" % (number << 3 | 2, _varint(len(payload)), payload)
+
+
+def _varint(value: int) -> bytes:
+    return b"%c" % value if value < 0x80 else b"%c%b" % (value & 0x7F | 0x80, _varint(value >> 7))
