@@ -1,0 +1,112 @@
+"""A player's own connection, and the ways in which its conversation can end."""
+
+import time
+from collections.abc import Sequence
+
+import grpc
+
+from policy_broker_client.errors import UserError
+from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityMessageProto
+from policy_broker_client.stubs.communicator_objects.unity_pb2_grpc import UnityToExternalProtoStub
+
+Metadata = Sequence[tuple[str, str]]
+
+CHANNEL_OPTIONS = (
+    # gRPC would share one connection between channels, and the connection is a player's only identity.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", 4 << 20),
+    # Unity keeps its connection through a pause of any length.
+    ("grpc.client_idle_timeout_ms", 2**31 - 1),
+)
+RETRY_SECONDS = 0.1
+
+
+class PlayerError(UserError):
+    """Unity would not play on from here."""
+
+
+class Refused(PlayerError):
+    """The handshake failed, so Unity would fall back to its embedded model or heuristic."""
+
+    def __init__(self, message: str, code: grpc.StatusCode | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Unreachable(Refused):
+    """No connection could be made."""
+
+
+class CallFailed(PlayerError):
+    """A call failed after the handshake, so Unity would quit."""
+
+
+class ToldToQuit(PlayerError):
+    """The server sent QUIT or a status other than 200."""
+
+
+class BadReply(PlayerError):
+    """Unity would throw on this reply, or be left unable to play."""
+
+
+class Link:
+    def __init__(
+        self, address: str, metadata: Metadata, credentials: grpc.ChannelCredentials | None, timeout: float | None
+    ) -> None:
+        self.address = address
+        self._metadata = tuple(metadata)
+        self._credentials = credentials
+        self._timeout = timeout
+        self._open()
+
+    def _open(self) -> None:
+        if self._credentials is None:
+            self._channel = grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
+        self._exchange = UnityToExternalProtoStub(self._channel).Exchange
+
+    def reopen(self) -> None:
+        self.close()
+        self._open()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def handshake(self, request: UnityMessageProto, wait: float = 0) -> UnityMessageProto:
+        """Tries again for `wait` seconds while the server is unavailable."""
+        deadline = time.monotonic() + wait
+        while True:
+            try:
+                return self._exchange(request, self._timeout, self._metadata)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() >= deadline:
+                    raise self._refusal(error) from error
+            time.sleep(RETRY_SECONDS)
+            # A new channel has no back-off to sit out.
+            self.reopen()
+
+    def call(self, request: UnityMessageProto, timeout: float | None = None) -> UnityMessageProto:
+        try:
+            return self._exchange(request, timeout or self._timeout, self._metadata)
+        except grpc.RpcError as error:
+            raise CallFailed(f"a call to {self.address} failed, so Unity would quit: {_describe(error)}") from error
+
+    def _refusal(self, error: grpc.RpcError) -> Refused:
+        # gRPC gives a server's own UNAVAILABLE the same code as a failure to connect. Only the text differs.
+        details = error.details() or ""
+        if error.code() != grpc.StatusCode.UNAVAILABLE or not details.startswith(("failed to", "errors resolving")):
+            return Refused(f"{self.address} refused the player: {_describe(error)}", error.code())
+        if "connection refused" in details.lower():
+            return Unreachable(f"nobody listens at {self.address}; start `policy-broker serve` there", error.code())
+        return Unreachable(f"cannot connect to {self.address}: {_describe(error)}", error.code())
+
+
+def _describe(error: grpc.RpcError) -> str:
+    return f"{printable(error.details() or 'no reason given')} ({error.code().name})"
+
+
+def printable(text: str) -> str:
+    """Text from a server or a file, on one line and with no power over a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,8 @@
+"""Small games with real dynamics. Each has a bundled policy, named after its behavior."""
+
+from policy_broker_client.player.scenes.balance import Balance
+from policy_broker_client.player.scenes.corridor import Corridor
+from policy_broker_client.player.scenes.masked_grid import MaskedGrid
+from policy_broker_client.player.scenes.scene import Scene
+
+SCENES: dict[str, type[Scene]] = {scene.behavior: scene for scene in (Balance, MaskedGrid, Corridor)}

@@ -1,0 +1,43 @@
+"""The player's end of the side channels."""
+
+from policy_broker_client.player.link import BadReply
+from policy_broker_client.wire import side_channels as wire
+
+
+class SideChannels:
+    def __init__(self) -> None:
+        self.engine_settings: dict[wire.EngineSetting, tuple[float, ...]] = {}
+        self.environment_parameters: dict[str, float] = {}
+        # Unity logs and drops a frame for an unknown channel, or one that its channel cannot read.
+        self.dropped_frames = 0
+        self._outgoing = bytearray()
+
+    def send(self, frame: bytes) -> None:
+        """The frame travels with the next step."""
+        self._outgoing += frame
+
+    def take_outgoing(self) -> bytes:
+        data = bytes(self._outgoing)
+        self._outgoing.clear()
+        return data
+
+    def receive(self, data: bytes) -> None:
+        try:
+            frames = list(wire.read_frames(data))
+        except wire.MalformedFrameError as error:
+            raise BadReply(f"Unity would throw on the reply's side channels: {error}") from error
+        for channel, payload in frames:
+            try:
+                self._deliver(channel, payload)
+            except ValueError:
+                self.dropped_frames += 1
+
+    def _deliver(self, channel: bytes, payload: bytes) -> None:
+        if channel == wire.ENGINE_CONFIGURATION:
+            setting, values = wire.read_engine_setting(payload)
+            self.engine_settings[setting] = values
+        elif channel == wire.ENVIRONMENT_PARAMETERS:
+            name, value = wire.read_parameter(payload)
+            self.environment_parameters[name] = value
+        else:
+            self.dropped_frames += 1
