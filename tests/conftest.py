@@ -1,8 +1,11 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from support.unity_host import build_unity_host
 
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, **QUIET)
@@ -22,3 +25,21 @@ def test_data():
 @pytest.fixture(scope="session")
 def corpus(test_data):
     return test_data / "corpus"
+
+
+@pytest.fixture(scope="session")
+def unity_host(test_data):
+    return build_unity_host(test_data)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program such as `promtool`. With the test data named, as in CI, a missing one is a failure."""
+
+    def find(name):
+        if path := shutil.which(name):
+            return path
+        give_up = pytest.fail if os.environ.get("POLICY_BROKER_TEST_DATA") else pytest.skip
+        return give_up(f"{name} is not installed")
+
+    return find

@@ -23,9 +23,9 @@ def warning(event: str, /, **fields: object) -> None:
     _logger.warning(event, extra={"fields": fields})
 
 
-def exception(event: str, /, **fields: object) -> None:
-    """For a fault of our own: adds the traceback of the exception being handled."""
-    _logger.exception(event, extra={"fields": fields})
+def exception(event: str, error: BaseException | None = None, /, **fields: object) -> None:
+    """For a fault of our own: adds the traceback of `error`, or of the exception being handled."""
+    _logger.error(event, exc_info=error or True, extra={"fields": fields})
 
 
 def configure_logging(level: int = logging.INFO, handler: logging.Handler | None = None) -> None:

@@ -35,6 +35,10 @@ class Batch:
     def __len__(self) -> int:
         return len(self.vectors)
 
+    @property
+    def floats(self) -> int:
+        return sum([tensor.size for tensor in self.tensors], self.vectors.size)
+
     def take(self, rows: Rows) -> "Batch":
         return Batch(
             self.vectors[rows],

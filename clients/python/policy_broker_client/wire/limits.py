@@ -7,6 +7,8 @@ MAX_AGENTS_PER_STEP = 50_000
 MAX_BEHAVIORS_PER_PLAYER = 256
 MAX_BEHAVIOR_NAME_LENGTH = 1024
 MAX_SENSORS_PER_AGENT = 1024
+# Kinds of agent, by their sensors, under one behavior key in one step. A trainer allows only one.
+MAX_LAYOUTS_PER_BEHAVIOR = 16
 MAX_BRANCHES = 4096
 # Continuous actions, and also the sum of the branch sizes.
 MAX_ACTIONS = 2**20

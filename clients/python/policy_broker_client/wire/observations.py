@@ -10,12 +10,16 @@ from numpy.typing import NDArray
 from policy_broker_client.stubs.communicator_objects import unity_pb2
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord, FloatColumns, Observation
 from policy_broker_client.wire.handshake import Version
-from policy_broker_client.wire.limits import MAX_DECODED_FLOATS_PER_STEP, MAX_SENSORS_PER_AGENT, enforce
+from policy_broker_client.wire.limits import (
+    MAX_DECODED_FLOATS_PER_STEP,
+    MAX_LAYOUTS_PER_BEHAVIOR,
+    MAX_SENSORS_PER_AGENT,
+    enforce,
+)
 from policy_broker_client.wire.png import BadImageError, decode_pngs
 from policy_broker_client.wire.sensors import BadSensorError, Sensor, read_sensor
 
 Floats = NDArray[np.float32]
-MAX_LAYOUTS_PER_BEHAVIOR = 16
 _FLOAT = np.dtype("<f4")
 
 
@@ -48,7 +52,7 @@ class Layout:
         return None
 
     def split(self, floats: Floats, *, as_sent: bool) -> tuple[Floats, list[Floats]]:
-        """Cuts [N, width] into the joined rank-1 sensors and the others. Unless `as_sent`, images are planar already."""
+        """Cuts [N, width] into the joined rank-1 sensors and the others. Unless `as_sent`, images are planar."""
         if self._only_vectors:
             return floats, []
         vectors, tensors = [floats[:, :0]], []

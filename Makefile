@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RUNTIME := .venv/.runtime
+TOOLS := .venv/.tools
+
+.PHONY: run install test lint protos policies lock fuzz soak bench image
+
+run: $(RUNTIME) ## Serve the bundled policies to simulated players, or MODELS=path to your own game
+	$(BIN)/policy-broker $(if $(MODELS),serve --models "$(MODELS)",demo)
+
+install: $(RUNTIME) ## Make .venv
+
+test: $(TOOLS) ## Run the tests
+	$(BIN)/pytest $(ARGS)
+
+lint: $(TOOLS) ## Check style, types and the generated stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python protos/generate.py --check
+
+protos: $(TOOLS) ## Write the stubs again from protos/
+	$(BIN)/python protos/generate.py
+
+policies: $(RUNTIME) ## Train the bundled policies again with mlagents-learn
+	clients/python/training/train.sh
+
+fuzz: $(TOOLS) ## Run the property tests for far longer
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest --timeout 0 -k fuzz $(ARGS)
+
+soak: $(TOOLS) ## Ten minutes of churn, with every action of one player checked
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+
+bench: $(TOOLS) ## Compare with mlagents_envs and ONNX Runtime; MODELS=path times your own
+	$(BIN)/python -m benchmarks $(if $(MODELS),--models "$(MODELS)") $(ARGS)
+
+image: $(TOOLS) ## Build the Dockerfile without a Docker engine, and serve a player from the image
+	deploy/build-image.sh
+
+lock: ## Pin the newest versions that pyproject.toml allows
+	rm -rf .cache/lock && $(PYTHON) -m venv .cache/lock
+	.cache/lock/bin/pip install --quiet --editable '.[dev]'
+	.cache/lock/bin/pip freeze --exclude-editable | sed 's/+cpu$$//' >constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(RUNTIME): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(TOOLS): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ $(RUNTIME)

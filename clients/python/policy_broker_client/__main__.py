@@ -1,0 +1,4 @@
+from policy_broker_client.cli import main
+
+if __name__ == "__main__":
+    main()

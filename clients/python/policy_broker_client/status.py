@@ -1,0 +1,137 @@
+"""A broker's /status, as tables and as advice."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from policy_broker_client.errors import UserError
+from policy_broker_client.logs import printable
+
+Document = dict[str, Any]
+
+MOST_ROWS = 40
+SILENT_SECONDS = 5
+
+_NO_PLAYERS = (
+    "No player is connected. Unity tries once, as the game starts, so start the broker first. A build needs "
+    "`--mlagents-port N`, with a space. If http_proxy is set for the game, set no_proxy=localhost too."
+)
+_NO_DECISIONS = (
+    "has connected, but no agent has asked for a decision. Usual causes: the Behavior Type is not Default, "
+    "the agent has no DecisionRequester and never calls RequestDecision, or the game is paused or still in a menu."
+)
+_SILENT = (
+    "has gone silent. The game is paused, has no agent that asks for decisions, or lost focus with "
+    "Run In Background turned off."
+)
+
+
+def fetch_status(host: str, port: int) -> Document:
+    try:
+        with closing(HTTPConnection(host.strip("[]"), port, timeout=10)) as connection:
+            connection.request("GET", "/status")
+            document = json.load(connection.getresponse())
+        if "players" not in document:
+            raise ValueError("not a broker's status")
+    except (OSError, HTTPException, ValueError, TypeError) as error:
+        raise UserError(
+            f"no broker answers at {host}:{port}. Start `policy-broker serve`, or give its --metrics-port"
+        ) from error
+    return dict(document)
+
+
+def show_status(status: Document, console: Console) -> None:
+    players = status["players"]
+    connected = sum(player["connected"] for player in players)
+    state = "ready" if status["ready"] else "not ready"
+    console.print(_text(f"Policy Broker {status['version']}: {state}. Players connected: {connected}."))
+    models = [
+        (
+            model["behavior"],
+            model["model"],
+            ", ".join(f"{name} {shape}" for name, shape in model["observations"].items()),
+            model["actions"],
+            model["memory_size"] or "",
+        )
+        for model in status["models"]
+    ]
+    _print_table(console, ("Behavior", "Model", "Observations", "Actions", "Memory"), models)
+    columns = ("Player", "Behavior", "Team", "Model", "Agents", "Decisions", "Idle", "Return")
+    _print_table(console, columns, list(_session_rows(players)))
+    for line in _advice(status):
+        console.print(_text(f"! {line}", "yellow"), soft_wrap=True)
+
+
+def _session_rows(players: list[Document]) -> Iterator[tuple[object, ...]]:
+    for player in players:
+        name = _player_name(player) + ("" if player["connected"] else " (away)")
+        if not player["behaviors"]:
+            yield name, "none yet", "", "", 0, 0, 0, ""
+        for session in player["behaviors"]:
+            yield (
+                name,
+                session["behavior"],
+                session["team"],
+                ", ".join(session["models"]) or "none",
+                session["agents"],
+                session["decisions"],
+                sum(fallback["count"] for fallback in session["fallbacks"].values()),
+                "" if session["recent_return"] is None else f"{session['recent_return']:.2f}",
+            )
+
+
+def _advice(status: Document) -> Iterator[str]:
+    for refused in status["refused_models"]:
+        yield f"{refused['file']} was refused: {refused['reason']}"
+    if status["ready"] and not status["models"]:
+        yield "No model is loaded. Put a <Behavior>.onnx in the models folder: it is picked up within seconds."
+    if not status["players"]:
+        yield _NO_PLAYERS
+    affected = defaultdict(list)
+    for player in status["players"]:
+        for problem in _problems(player):
+            affected[problem].append(_player_name(player))
+    for problem, names in list(affected.items())[:MOST_ROWS]:
+        others = f" (like {len(names) - 1} more)" if len(names) > 1 else ""
+        yield f"Player {names[0]}{others} {problem}"
+
+
+def _problems(player: Document) -> Iterator[str]:
+    if not player["steps"]:
+        yield _NO_DECISIONS
+    elif player["connected"] and player["silent_seconds"] > SILENT_SECONDS:
+        yield _SILENT
+    for session in player["behaviors"]:
+        for reason, fallback in session["fallbacks"].items():
+            yield f"got idle actions for {session['behavior']!r} ({reason}): {fallback['detail']}"
+        for model, why in session["rejected_models"].items() if session["models"] else ():
+            yield f"is not given {model} for {session['behavior']!r}: {why}"
+
+
+def _player_name(player: Document) -> str:
+    return f"{player['worker']}.{player['player']}" if "worker" in player else str(player["player"])
+
+
+def _print_table(console: Console, columns: Iterable[str], rows: list[Any]) -> None:
+    if not rows:
+        return
+    more = f"and {len(rows) - MOST_ROWS} more: see --json" if len(rows) > MOST_ROWS else None
+    table = Table(box=box.SIMPLE_HEAD, caption=more, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows[:MOST_ROWS]:
+        table.add_row(*map(_text, row))
+    console.print(table)
+
+
+def _text(value: object, style: str = "") -> Text:
+    """Rich would read a plain string as markup."""
+    return Text(f"{value:,}" if isinstance(value, int) else printable(str(value)), style)

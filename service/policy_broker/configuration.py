@@ -1,0 +1,85 @@
+"""Builds the settings from flags, variables and a file, and words what is wrong with them."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsError
+
+from policy_broker.settings import BehaviorSettings, EngineSettings, Settings
+from policy_broker.yaml_files import read_yaml
+from policy_broker_client.errors import UserError
+
+_PATH_KEYS = ("models", "record", "token_file", "tls_cert", "tls_key")
+_SECTIONS: dict[str, type[BaseModel]] = {"engine": EngineSettings, "behaviors": BehaviorSettings}
+
+
+def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """Flags that are None were not given."""
+    from_file = _read_config(config) if config else {}
+
+    class Layered(Settings):
+        @classmethod
+        def settings_customise_sources(
+            cls,
+            settings_cls: type[BaseSettings],
+            init_settings: PydanticBaseSettingsSource,
+            env_settings: PydanticBaseSettingsSource,
+            dotenv_settings: PydanticBaseSettingsSource,
+            file_secret_settings: PydanticBaseSettingsSource,
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+
+    try:
+        layered = Layered(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        raise UserError("; ".join(map(_explain, error.errors()))) from None  # its own text would show a token
+    except SettingsError as error:
+        raise UserError(f"{error}: the variable must hold JSON") from error
+    return Settings.model_construct(**dict(layered))  # a plain Settings can be pickled for a worker
+
+
+def _read_config(config: Path) -> dict[str, Any]:
+    values = _without_blanks(read_yaml(config))
+    folder = config.absolute().parent
+
+    def located(path: Any) -> Any:
+        if isinstance(path, dict):
+            return {located(key): weight for key, weight in path.items()}
+        if not isinstance(path, str):
+            return path
+        if not path.isprintable():
+            raise UserError(f"{config}: the path {path!r} holds a control character. Put it in single quotes")
+        return folder / Path(path.replace("\\", "/")).expanduser()
+
+    values |= {key: located(values[key]) for key in _PATH_KEYS if key in values}
+    behaviors = values.get("behaviors")
+    for behavior in behaviors.values() if isinstance(behaviors, dict) else ():
+        if isinstance(behavior, dict) and "model" in behavior:
+            behavior["model"] = located(behavior["model"])
+        if isinstance(behavior, dict) and isinstance(behavior.get("teams"), dict):
+            behavior["teams"] = {team: located(split) for team, split in behavior["teams"].items()}
+    return values
+
+
+def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
+    """A section whose lines are all commented out reads as null. The copy also parts sections that share an anchor."""
+    return {
+        key: _without_blanks(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value is not None or key.endswith(".onnx")
+    }
+
+
+def _explain(error: ErrorDetails) -> str:
+    location = [str(part) for part in error["loc"]]
+    name = ".".join(location) or "settings"
+    if error["type"] != "extra_forbidden":
+        return f"{name}: {error['msg'].removeprefix('Value error, ')}"
+    known = list((_SECTIONS[location[0]] if len(location) > 1 else Settings).model_fields)
+    close = difflib.get_close_matches(location[-1].lower(), known, n=1)
+    remedy = f"did you mean {close[0]!r}?" if close else f"the settings here are {', '.join(known)}"
+    return f"unknown setting {name!r}: {remedy}"

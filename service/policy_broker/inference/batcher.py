@@ -1,0 +1,103 @@
+"""Batches the work of many threads with no timer and no thread of its own.
+
+The thread that finds the policy free runs everything that is queued for it. A lone caller therefore never waits,
+and under load each run takes whatever arrived during the one before.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+
+from policy_broker.inference.batch import Batch, Decisions, join_batches
+from policy_broker.inference.interface import Policy
+
+# Past this much input, joining batches costs more in copying than it saves.
+_MAX_JOINED_FLOATS = 2**17
+
+
+class Job:
+    __slots__ = ("batch", "error", "result", "started", "submitted", "wake")
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.submitted = self.started = perf_counter()
+        self.result: Decisions | None = None
+        self.error: Exception | None = None
+        self.wake: threading.Lock | None = None
+
+
+class Batcher:
+    def __init__(self, policy: Policy, on_run: Callable[[int, float], None]) -> None:
+        """`on_run` is told the rows and the seconds of each run."""
+        self.policy = policy
+        self._on_run = on_run
+        self._queue: deque[Job] = deque()
+        self._mutex = threading.Lock()
+        self._running = False
+
+    def submit(self, batch: Batch) -> Job:
+        """Nothing runs until somebody waits, so submit all that is at hand first."""
+        job = Job(batch)
+        self._queue.append(job)
+        return job
+
+    def wait(self, job: Job) -> Decisions:
+        """Raises what the policy raised."""
+        while job.result is None:
+            with self._mutex:
+                if job.result is not None:
+                    break
+                if job.error is not None:
+                    raise job.error
+                wake = job.wake = threading.Lock() if self._running else None
+                if wake:
+                    wake.acquire()
+                self._running = True
+            if wake:
+                wake.acquire()
+            else:
+                self._lead()
+        return job.result
+
+    def _lead(self) -> None:
+        jobs = self._take()
+        try:
+            self._run(jobs)
+        finally:
+            with self._mutex:
+                self._running = False
+                # One of those still waiting must take over. A copy, since `submit` takes no lock.
+                heir = [job for job in self._queue.copy() if job.wake][:1] if self._queue else ()
+                for job in (*heir, *jobs):
+                    if job.wake:
+                        job.wake.release()
+                        job.wake = None
+
+    def _take(self) -> list[Job]:
+        queue = self._queue
+        jobs = [queue.popleft()]
+        if queue:
+            floats = jobs[0].batch.floats
+            while queue and (floats := floats + queue[0].batch.floats) <= _MAX_JOINED_FLOATS:
+                jobs.append(queue.popleft())
+        return jobs
+
+    def _run(self, jobs: list[Job]) -> None:
+        started = perf_counter()
+        try:
+            batch = jobs[0].batch if len(jobs) == 1 else join_batches([job.batch for job in jobs])
+            decisions = self.policy.run(batch)
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].error = error
+            else:
+                for job in jobs:  # so that only the caller at fault fails
+                    self._run([job])
+            return
+        self._on_run(len(batch), perf_counter() - started)
+        end = 0
+        for job in jobs:
+            start, end = end, end + len(job.batch)
+            job.started = started
+            job.result = decisions if len(jobs) == 1 else decisions.take(slice(start, end))

@@ -1,0 +1,116 @@
+"""Which files could serve which behavior: in one file, a folder of models, or an `mlagents-learn` results folder."""
+
+import json
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+# Best first. The last two are found only so that the user learns what to bring instead.
+SUFFIXES = (".onnx", ".pt2", ".nn", ".pt")
+# A lone file serves whichever behavior it fits. No behavior has this name: it is not a whole character.
+ANY_BEHAVIOR = "\ud800"
+RUN_CONFIGURATION = "configuration.yaml"
+# Copying a finished run shuffles its modification times by up to this much.
+_COPY_SLACK_NS = 60 * 10**9
+_CHECKPOINT = re.compile(r"(.+)-(\d{1,18})", re.DOTALL)
+
+Stamp = tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFile:
+    """Equal for as long as the file and its companions are unchanged."""
+
+    path: Path
+    stamp: Stamp
+    weights_stamp: Stamp | None
+    # The run's configuration.yaml, if it has one.
+    configuration: Path | None
+    configuration_stamp: Stamp | None
+
+    @property
+    def modified(self) -> int:
+        return self.stamp[0]
+
+
+def behavior_of(name: str) -> str:
+    """macOS may store an accent apart from its letter, where Unity sends them composed."""
+    return unicodedata.normalize("NFC", name)
+
+
+def discover(source: Path) -> dict[str, list[ModelFile]]:
+    """The candidates for each behavior, best first. Anything unreadable is left out, since files come and go."""
+    if not os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises on a folder that may not be read)
+        run = source.parent.parent if _checkpoint_step(source) is not None else source.parent
+        return {ANY_BEHAVIOR: _describe([source], run)}
+    finals: defaultdict[str, list[ModelFile]] = defaultdict(list)
+    checkpoints = {}
+    entries = _entries(source)
+    if own := _checkpoints(entries):  # one behavior's folder inside a run
+        checkpoints[behavior_of(source.name)] = _describe(own, source.parent)
+    for path in entries:
+        if path.suffix.lower() in SUFFIXES and not (own and (path in own or path.suffix == ".pt")):
+            finals[behavior_of(path.stem)] += _describe([path], source)
+        elif inner := _checkpoints(_entries(path)):
+            checkpoints[behavior_of(path.name)] = _describe(inner, source)
+    return {name: _rank(finals[name], checkpoints.get(name, []), source) for name in {*finals, *checkpoints}}
+
+
+def _entries(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return [path for path in folder.iterdir() if not path.name.startswith(".")]
+    return []
+
+
+def _checkpoint_step(path: Path) -> int | None:
+    match = _CHECKPOINT.fullmatch(path.stem)
+    return int(match[2]) if match and match[1] == path.parent.name else None
+
+
+def _checkpoints(entries: list[Path]) -> list[Path]:
+    return [path for path in entries if path.suffix == ".onnx" and _checkpoint_step(path) is not None]
+
+
+def _stamp(path: Path) -> Stamp | None:
+    with suppress(OSError):
+        status = path.stat()
+        # The change time catches a copy that keeps size and modification time, and a mended permission.
+        return status.st_mtime_ns, status.st_ctime_ns, status.st_size
+    return None
+
+
+def _describe(paths: list[Path], run: Path) -> list[ModelFile]:
+    configuration_stamp = _stamp(run / RUN_CONFIGURATION)
+    configuration = run / RUN_CONFIGURATION if configuration_stamp else None
+    return [
+        ModelFile(path, stamp, _stamp(path.with_name(f"{path.name}.data")), configuration, configuration_stamp)
+        for path in paths
+        if (stamp := _stamp(path))
+    ]
+
+
+def _rank(finals: list[ModelFile], checkpoints: list[ModelFile], run: Path) -> list[ModelFile]:
+    """The final model leads unless training has gone on since. Step numbers restart when a run id is reused."""
+    finals.sort(key=lambda file: SUFFIXES.index(file.path.suffix.lower()))
+    checkpoints.sort(key=lambda file: (file.modified, _checkpoint_step(file.path)), reverse=True)
+    if not finals:
+        return checkpoints
+    later = [file for file in checkpoints if file.modified > finals[0].modified]
+    if later:
+        finished = _finished_checkpoints(run)
+        latest_copy = finals[0].modified + _COPY_SLACK_NS
+        later = [file for file in later if file.path.name not in finished or file.modified > latest_copy]
+    return [*later, *finals, *(file for file in checkpoints if file not in later)]
+
+
+def _finished_checkpoints(run: Path) -> set[str]:
+    """Those that the trainer listed when it last exited."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        status = json.loads((run / "run_logs" / "training_status.json").read_bytes())
+        listed = [entry for behavior in status.values() for entry in behavior.get("checkpoints", ())]
+        return {PureWindowsPath(entry["file_path"]).name for entry in listed}
+    return set()

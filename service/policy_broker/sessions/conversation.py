@@ -1,0 +1,130 @@
+"""Unity's conversation, free of any network: hello, a second call, steps, goodbye.
+
+- A player is refused only at its hello, or for a step that does not parse or is past a limit.
+- A hello always starts afresh. A step from a stranger is served too: the player has reconnected.
+- A relay's repeated call gets the same reply and changes nothing.
+"""
+
+from collections.abc import Hashable, Sequence
+from time import monotonic, perf_counter
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from policy_broker.analytics.training_events import environment_event
+from policy_broker.errors import MalformedRequestError, UnknownSessionError
+from policy_broker.sessions.context import Context
+from policy_broker.sessions.greeting import Greeting, hello_reply, read_hello, setup_reply
+from policy_broker.sessions.player import Player, Step
+from policy_broker.sessions.roster import Roster
+from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityRLInitializationOutputProto
+from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
+from policy_broker_client.wire.actions import step_reply
+from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK
+
+# Keeps the seeds of one worker's players apart from another's.
+_SEEDS_PER_WORKER = 1_000_003
+
+
+class Call(NamedTuple):
+    request: bytes
+    # The caller's address and port.
+    peer: str
+    # From a relay: what names its player, and the number of this call.
+    session: Hashable | None = None
+    sequence: int = 0
+
+
+class _Pending(NamedTuple):
+    call: Call
+    player: Player
+    step: Step
+
+
+class Conversations:
+    def __init__(self, context: Context, roster: Roster, worker: int) -> None:
+        self.torch_version = ""
+        self._context = context
+        self._roster = roster
+        seed = context.settings.seed
+        self._first_seed = (context.random.getrandbits(31) if seed is None else seed) + worker * _SEEDS_PER_WORKER
+        self._setup_reply = setup_reply(context.settings)
+        self._observe_decode = context.analytics.metrics.stage("decode")
+        self._observe_total = context.analytics.metrics.stage("total")
+
+    def exchange(self, calls: Sequence[Call]) -> list[bytes | Exception]:
+        """Answers calls from different players, batching their agents. A call that fails leaves the others alone."""
+        started = perf_counter()
+        begun: list[bytes | Exception | _Pending] = []
+        for call in calls:
+            try:
+                begun.append(self._begin(call))
+            except DecodeError:
+                begun.append(MalformedRequestError("the request is not a UnityMessageProto"))
+            except Exception as error:
+                begun.append(error)
+        return [self._finish(each, started) if isinstance(each, _Pending) else each for each in begun]
+
+    def _begin(self, call: Call) -> bytes | _Pending:
+        started = perf_counter()
+        message = Rows.FromString(call.request)
+        status, output, key = message.header.status, message.output, call.session or call.peer
+        if status == STATUS_GOODBYE:
+            self._roster.leave(key, "goodbye")
+            return step_reply()
+        if status != STATUS_OK:
+            raise MalformedRequestError(f"the header's status is {status}, where Unity sends 200 or 400")
+        is_step = output.HasField("step")
+        if not is_step and output.HasField("initialization"):
+            return self._hello(call, key, output.initialization)
+
+        player = self._roster.get(key) or self._adopt(call)
+        player.lock.acquire()
+        pending = None
+        try:
+            player.last_heard, player.peer, player.connected = monotonic(), call.peer, True
+            if call.session and call.sequence != player.sequence + 1:
+                return self._repeat(call, player)
+            if not is_step:
+                player.sequence, player.last_reply = call.sequence, self._setup_reply
+                return self._setup_reply
+            pending = _Pending(call, player, player.begin(output, call.request))
+            self._observe_decode(perf_counter() - started)
+            return pending
+        finally:
+            if pending is None:
+                player.lock.release()
+
+    def _finish(self, pending: _Pending, started: float) -> bytes:
+        call, player, step = pending
+        try:
+            reply = player.finish(step)
+            if call.session:
+                player.sequence, player.last_reply = call.sequence, reply
+        finally:
+            player.lock.release()
+        self._observe_total(perf_counter() - started)
+        return reply
+
+    def _hello(self, call: Call, key: Hashable, hello: bytes) -> bytes:
+        greeting = read_hello(UnityRLInitializationOutputProto.FromString(hello), resumed=call.sequence > 0)
+        player = self._roster.join(key, greeting, call.peer)
+        settings = self._context.settings
+        if not greeting.mid_run:
+            event = environment_event(settings, self.torch_version, len(self._roster.present()))
+            versions = greeting.package_text, greeting.communication_text
+            self._context.analytics.environment_initialized(event, "broker", *versions)
+        player.sequence = call.sequence
+        player.last_reply = hello_reply(settings, (self._first_seed + player.number - 1) % 2**31)
+        return player.last_reply
+
+    def _adopt(self, call: Call) -> Player:
+        if call.session:
+            raise UnknownSessionError("unknown session: repeat the hello")
+        return self._roster.join(call.peer, Greeting("reconnect"), call.peer)
+
+    def _repeat(self, call: Call, player: Player) -> bytes:
+        if call.sequence != player.sequence:
+            raise UnknownSessionError(f"call {call.sequence} does not follow call {player.sequence}: repeat the hello")
+        self._context.analytics.metrics.retries.inc()
+        return player.last_reply

@@ -1,0 +1,78 @@
+"""Who may call: bearer tokens, TLS, and the rule that leaving loopback takes one or an explicit flag."""
+
+import hashlib
+import hmac
+import ssl
+from pathlib import Path
+
+import grpc
+
+from policy_broker.errors import RefusalError
+from policy_broker.settings import Settings
+from policy_broker.transport.addresses import is_loopback
+from policy_broker_client.errors import UserError
+
+
+class UnauthenticatedError(RefusalError):
+    pass
+
+
+class Tokens:
+    """Keeps only digests, which are all of one length and so compare in constant time."""
+
+    def __init__(self, settings: Settings) -> None:
+        tokens = settings.token.get_secret_value().split() if settings.token else []
+        if settings.token_file:
+            tokens += _read(settings.token_file).decode("utf-8-sig", "replace").split()
+        if (settings.token or settings.token_file) and not tokens:
+            raise UserError(f"{settings.token_file or 'the token setting'} holds no token. Put one on each line")
+        if not all(token.isascii() and token.isprintable() for token in tokens):
+            raise UserError("a token must be printable ASCII, in a file saved as UTF-8")
+        self._digests = [_digest(f"Bearer {token}") for token in tokens]
+
+    @property
+    def required(self) -> bool:
+        return bool(self._digests)
+
+    def identify(self, authorization: str | None) -> bytes:
+        """Returns what tells this caller from those with other tokens."""
+        if not self._digests:
+            return b""
+        if authorization is None:
+            raise UnauthenticatedError("missing token: this broker needs one. Set POLICY_BROKER_TOKEN for the caller")
+        digest = _digest(authorization)
+        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
+            raise UnauthenticatedError("wrong token: this broker does not accept it")
+        return digest
+
+
+def check_exposure(settings: Settings, hosts: list[str]) -> None:
+    if not (Tokens(settings).required or settings.allow_unauthenticated or all(map(is_loopback, hosts))):
+        raise UserError(
+            f"--host {settings.host} lets other machines in. Set a token with --token-file or POLICY_BROKER_TOKEN, "
+            "or pass --allow-unauthenticated"
+        )
+
+
+def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    if not (settings.tls_cert and settings.tls_key):
+        return None
+    key, certificate = _read(settings.tls_key), _read(settings.tls_cert)
+    try:  # gRPC would only say that it cannot bind
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except ssl.SSLError as error:
+        raise UserError(
+            f"{settings.tls_cert} and {settings.tls_key} are not a PEM certificate and its unencrypted key"
+        ) from error
+    return grpc.ssl_server_credentials([(key, certificate)])
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error

@@ -1,0 +1,79 @@
+"""Where the broker listens, and who is connected to it."""
+
+import errno
+import ipaddress
+import socket
+from urllib.parse import quote
+
+import psutil
+
+from policy_broker_client.errors import UserError
+
+# Unity dials `localhost`, which may mean either.
+_LOOPBACK = ("127.0.0.1", "::1")
+
+
+def listening_hosts(host: str) -> list[str]:
+    if host == "localhost":
+        return [address for address in _LOOPBACK if _can_listen(address)]
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"the host {host!r} is unknown. Give an address of this machine, or localhost") from error
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """`flag` is the option that sets the port."""
+    try:
+        return _listen(host, port)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            problem = f"the port is in use. Stop the broker or trainer that has it, or choose another with {flag}"
+        else:
+            problem = f"{error.strerror}. Check --host and {flag}"
+        raise UserError(f"cannot listen on {join_address(host, port)}: {problem}") from error
+
+
+def free_port(hosts: list[str], port: int, flag: str) -> int:
+    """Fails, in plainer words than gRPC's, unless the port is free on every host. Port 0 picks one."""
+    for host in hosts:
+        with listen(host, port, flag) as listener:
+            port = listener.getsockname()[1]
+    return port
+
+
+def open_peers() -> set[str]:
+    """The far ends of this process's connections, spelt as gRPC spells a peer. gRPC itself reports no disconnects."""
+    peers = set()
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr and connection.status == psutil.CONN_ESTABLISHED:
+            peers.add(_peer(*connection.raddr))
+    return peers
+
+
+def _peer(host: str, port: int) -> str:
+    address = ipaddress.ip_address(host)
+    address = getattr(address, "ipv4_mapped", None) or address
+    return f"ipv{address.version}:{quote(join_address(str(address), port), safe=':')}"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+
+
+def _can_listen(host: str) -> bool:
+    try:
+        _listen(host, 0).close()
+    except OSError:
+        return False
+    return True

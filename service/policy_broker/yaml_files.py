@@ -1,0 +1,68 @@
+"""Reads the YAML that people write or that `mlagents-learn` leaves, as plain data."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from policy_broker_client.errors import UserError
+
+MAX_YAML_BYTES = 2**20
+# Aliases can make a small file stand for a huge one.
+MAX_YAML_VALUES = 200_000
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
+                key.tag = self.DEFAULT_SCALAR_TAG  # a behavior may be called 2048, or No
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        waiting = [node]
+        for _ in range(MAX_YAML_VALUES):
+            if not waiting:
+                return super().construct_document(node)
+            if isinstance(inner := waiting.pop(), yaml.MappingNode):
+                waiting += [value for _, value in inner.value]
+            elif isinstance(inner, yaml.SequenceNode):
+                waiting += inner.value
+            if len(waiting) > MAX_YAML_VALUES:
+                break
+        raise yaml.MarkedYAMLError(problem=f"it stands for more than {MAX_YAML_VALUES:,} values")
+
+
+def _ignore_python_tag(loader: _Loader, suffix: str, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node, deep=True)
+    return loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value
+
+
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _ignore_python_tag)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_YAML_BYTES:
+            raise UserError(f"{path} is past the limit of {MAX_YAML_BYTES:,} bytes")
+        document = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = ". Put a Windows path in single quotes" if "escape" in str(error.problem) else ""
+        hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else hint
+        raise UserError(f"{path}{line}: {error.problem}{hint}") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from error
+    if not isinstance(document, dict | None):
+        raise UserError(f"{path} must hold `key: value` lines")
+    return document or {}

@@ -1,0 +1,124 @@
+"""A real `policy-broker serve`, in a process of its own."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from http.client import HTTPConnection
+from pathlib import Path
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from policy_broker_client.status import fetch_status
+
+COMMAND = [sys.executable, "-m", "policy_broker"]
+READY = re.compile(r"event=ready address=\S*:(\d+)\S* metrics=\S*:(\d+)")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, timeout=30):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def environment(**extra):
+    return {name: value for name, value in os.environ.items() if not name.startswith("POLICY_BROKER_")} | extra
+
+
+def run_cli(*arguments, env=None, timeout=120):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, env=environment(**env or {}), capture_output=True, text=True, timeout=timeout)
+
+
+class RunningBroker:
+    """`with RunningBroker("--models", folder, config={"seed": 1}) as broker:` gives a ready broker on free ports."""
+
+    def __init__(self, *flags, config=None, env=None, port=0, metrics_port=0, wait=True):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._log = Path(self._scratch.name, "broker.log")
+        self.port, self.metrics_port = port, metrics_port
+        flags = [*flags, "--port", port, "--metrics-port", metrics_port]
+        if config is not None:
+            path = Path(self._scratch.name, "broker.yaml")
+            path.write_text(yaml.safe_dump(config))
+            flags += ["--config", path]
+        with self._log.open("wb") as log:
+            command = [*COMMAND, "serve", *map(str, flags)]
+            self.process = subprocess.Popen(command, env=environment(**env or {}), stdout=log, stderr=log)
+        if wait:
+            self.wait_until_ready()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def address(self):
+        return f"127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def wait_until_ready(self):
+        try:
+            eventually(lambda: READY.search(self.log) or self.process.poll() is not None, timeout=120)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.kill()
+            raise
+        self.port, self.metrics_port = map(int, READY.search(self.log).groups())
+        return self
+
+    def get(self, path):
+        connection = HTTPConnection("127.0.0.1", self.metrics_port, timeout=30)
+        try:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+        finally:
+            connection.close()
+
+    def status(self):
+        return fetch_status("127.0.0.1", self.metrics_port)
+
+    def samples(self, name, **labels):
+        """`name` leaves out the `policy_broker_` prefix."""
+        return [
+            sample
+            for family in text_string_to_metric_families(self.get("/metrics")[1])
+            for sample in family.samples
+            if sample.name == f"policy_broker_{name}" and labels.items() <= sample.labels.items()
+        ]
+
+    def metric(self, name, **labels):
+        """The sum over every series that has these labels."""
+        return sum(sample.value for sample in self.samples(name, **labels))
+
+    def stop(self):
+        """Drains, and returns the exit status."""
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGTERM)
+        try:
+            return self.process.wait(60)
+        finally:
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
