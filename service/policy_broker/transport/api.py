@@ -16,13 +16,17 @@ from policy_broker.transport.guard import Guard
 from policy_broker_client import tensor_names as names
 from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
-from policy_broker_client.wire.limits import LimitError
+from policy_broker_client.wire.limits import (
+    MAX_AGENTS_PER_STEP,
+    MAX_BEHAVIOR_NAME_LENGTH,
+    MAX_SENSORS_PER_AGENT,
+    enforce,
+)
 from policy_broker_client.wire.tensors import Array, TensorError, pack_tensors, unpack_tensors
 
 SERVICE = api.DESCRIPTOR.services_by_name["PolicyBroker"].full_name
-MAX_ROWS = 2**16
-MAX_TENSORS = 256
-MAX_NAME_LENGTH = 256
+# The sensors, masks and memory.
+MAX_TENSORS = MAX_SENSORS_PER_AGENT + 2
 MAX_REPORTED_BEHAVIORS = 256
 _SOURCE = "trainer"
 
@@ -65,8 +69,8 @@ def _serve(
 def _act(broker: Broker, request: api.ActRequest) -> api.ActResponse:
     behavior, extras = request.behavior, request.further_outputs
     _check_behavior_name("behavior", behavior)
-    if max(len(request.inputs), len(extras)) > MAX_TENSORS:
-        raise LimitError(f"a call may name at most {MAX_TENSORS} inputs and as many further outputs")
+    enforce("inputs", len(request.inputs), MAX_TENSORS)
+    enforce("further outputs", len(extras), MAX_TENSORS)
     inputs = unpack_tensors(request.inputs)
     for name, array in inputs.items():
         _check_input(name, array)
@@ -81,15 +85,14 @@ def _act(broker: Broker, request: api.ActRequest) -> api.ActResponse:
 
 
 def _check_behavior_name(field: str, name: str) -> None:
-    if not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise MalformedRequestError(f"{field} must be a name of 1 to {MAX_NAME_LENGTH} characters")
+    if not 0 < len(name) <= MAX_BEHAVIOR_NAME_LENGTH:
+        raise MalformedRequestError(f"{field} must be a name of 1 to {MAX_BEHAVIOR_NAME_LENGTH} characters")
 
 
 def _check_input(name: str, array: Array) -> None:
     if not array.ndim or not len(array):
         raise MalformedRequestError(f"{name!r} has the shape {list(array.shape)}; it needs one row for each agent")
-    if len(array) > MAX_ROWS:
-        raise LimitError(f"{name!r} has {len(array)} rows; a call may have {MAX_ROWS}")
+    enforce(f"rows of {name!r}", len(array), MAX_AGENTS_PER_STEP)
     if array.ndim == 4 and array.dtype == np.uint8:
         raise MalformedRequestError(f"{name!r} is a uint8 image; send floats, and pixels divided by 255 as Unity does")
     if name == names.ACTION_MASKS and array.dtype != np.bool_ and not ((array == 0) | (array == 1)).all():
@@ -144,8 +147,7 @@ def _tensor_specs(shapes: Mapping[str, Shape]) -> list[api.TensorSpec]:
 def _report_training(broker: Broker, request: api.ReportTrainingRequest) -> api.ReportTrainingResponse:
     if not (request.HasField("environment") or request.behaviors):
         raise MalformedRequestError("the report holds no event; set environment or behaviors")
-    if len(request.behaviors) > MAX_REPORTED_BEHAVIORS:
-        raise LimitError(f"a report may hold {MAX_REPORTED_BEHAVIORS} behaviors")
+    enforce("behaviors in one report", len(request.behaviors), MAX_REPORTED_BEHAVIORS)
     for index, event in enumerate(request.behaviors):
         _check_behavior_name(f"behaviors[{index}].behavior_name", event.behavior_name)
     if request.HasField("environment"):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from google.protobuf.internal.containers import MessageMap
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from policy_broker_client.errors import UserError
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
@@ -28,13 +28,16 @@ class TensorError(UserError):
     """An array has no wire form, or a message describes no array."""
 
 
-def pack_tensors(arrays: Mapping[str, Array], into: "MessageMap[str, api.Tensor]") -> None:
-    for name, array in arrays.items():
-        wire_type = WIRE_TYPES.get(array.dtype)
-        if wire_type is None:
-            raise TensorError(f"{name!r} has the type {array.dtype}; use {', '.join(map(str, WIRE_TYPES))}.")
+def pack_tensors(arrays: Mapping[str, ArrayLike], into: "MessageMap[str, api.Tensor]") -> None:
+    for name, values in arrays.items():
+        try:
+            array = np.asarray(values)
+            if array.dtype not in WIRE_TYPES:
+                array = array.astype(np.float64, casting="safe")
+        except (TypeError, ValueError) as error:
+            raise TensorError(f"{name!r} is not a rectangular array of real numbers: {error}") from error
         tensor = into[name]
-        tensor.dtype = wire_type
+        tensor.dtype = WIRE_TYPES[array.dtype]
         tensor.shape.extend(array.shape)
         tensor.data = array.tobytes()
 

@@ -1,0 +1,134 @@
+"""Asks a broker for actions with numpy arrays, for programs that are not Unity."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import grpc
+from numpy.typing import ArrayLike, NDArray
+
+from policy_broker_client.connection import DEFAULT_ADDRESS, Endpoint
+from policy_broker_client.errors import UserError
+from policy_broker_client.spec import ActionSpec, Shape
+from policy_broker_client.stubs.communicator_objects.training_analytics_pb2 import (
+    TrainingBehaviorInitialized,
+    TrainingEnvironmentInitialized,
+)
+from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
+from policy_broker_client.stubs.policy_broker.v1.broker_pb2_grpc import PolicyBrokerStub
+from policy_broker_client.wire.tensors import pack_tensors, unpack_tensors
+
+__all__ = [
+    "ActResult",
+    "BrokerError",
+    "Client",
+    "ModelSpec",
+    "TrainingBehaviorInitialized",
+    "TrainingEnvironmentInitialized",
+]
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+_REMEDIES = {
+    grpc.StatusCode.UNAVAILABLE: "Check that a broker runs there, and that both sides use TLS or neither does.",
+    grpc.StatusCode.DEADLINE_EXCEEDED: "Raise `timeout`, or send fewer rows.",
+}
+
+
+class BrokerError(UserError):
+    """The broker refused a call or did not answer. `code` is the gRPC status."""
+
+    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNKNOWN) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    """Shapes leave out the axis that counts agents."""
+
+    name: str
+    observations: Mapping[str, Shape]
+    actions: ActionSpec
+    memory_size: int
+    further_outputs: Mapping[str, Shape]
+
+
+class ActResult(dict[str, NDArray[Any]]):
+    """Arrays by output name. `model` names the model that decided."""
+
+    model: str
+
+
+class Client:
+    """One connection, safe to share between threads. `tls` trusts public roots; a `ca_file` implies TLS."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        tls: bool = False,
+        ca_file: Path | str | None = None,
+        timeout: float | None = 60,
+    ) -> None:
+        endpoint = Endpoint(address, token, tls, ca_file)
+        self._address, self._timeout, self._metadata = address, timeout, endpoint.metadata()
+        self._channel = endpoint.open_channel()
+        self._stub = PolicyBrokerStub(self._channel)
+
+    def act(
+        self,
+        behavior: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        further_outputs: Iterable[str] = (),
+        deterministic: bool | None = None,
+    ) -> ActResult:
+        """Inputs go by canonical name, one row an agent. Pass `recurrent_out` back as `recurrent_in`."""
+        further_outputs = [further_outputs] if isinstance(further_outputs, str) else further_outputs
+        request = api.ActRequest(behavior=behavior, further_outputs=further_outputs, deterministic=deterministic)
+        pack_tensors(inputs, request.inputs)
+        response = self._call(self._stub.Act, request)
+        result = ActResult(unpack_tensors(response.outputs))
+        result.model = response.model
+        return result
+
+    def behaviors(self) -> dict[str, list[ModelSpec]]:
+        """The models that serve each behavior: several where its traffic is split."""
+        response = self._call(self._stub.ListBehaviors, api.ListBehaviorsRequest())
+        return {behavior.name: list(map(_model_spec, behavior.models)) for behavior in response.behaviors}
+
+    def report_training(
+        self,
+        environment: TrainingEnvironmentInitialized | None = None,
+        behaviors: Iterable[TrainingBehaviorInitialized] = (),
+    ) -> None:
+        self._call(self._stub.ReportTraining, api.ReportTrainingRequest(environment=environment, behaviors=behaviors))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
+        try:
+            return method(request, timeout=self._timeout, metadata=self._metadata)
+        except grpc.RpcError as error:
+            code = error.code()
+            message = f"{code.name} from {self._address}: {error.details()}"
+            raise BrokerError(f"{message}. {_REMEDIES[code]}" if code in _REMEDIES else message, code) from None
+
+
+def _model_spec(model: api.Model) -> ModelSpec:
+    observations, further_outputs = (
+        {spec.name: tuple(spec.shape) for spec in specs} for specs in (model.observations, model.further_outputs)
+    )
+    actions = ActionSpec(model.continuous_actions, tuple(model.discrete_branches))
+    return ModelSpec(model.name, observations, actions, model.memory_size, further_outputs)

@@ -1,0 +1,123 @@
+"""The one call: copy the policy, trace it, verify the result, write it."""
+
+import copy
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from policy_broker_client.export.errors import ExportError, explained
+from policy_broker_client.export.from_module import ModuleSource
+from policy_broker_client.export.graph import EXAMPLE_ROWS, ServableGraph
+from policy_broker_client.export.normalization import read_normalization
+from policy_broker_client.export.observations import Observer, Sensors, read_shapes
+from policy_broker_client.export.onnx_file import trace, write_atomically
+from policy_broker_client.export.source import Source
+from policy_broker_client.export.verification import record_episodes, verify
+from policy_broker_client.spec import ActionSpec
+
+Copied = TypeVar("Copied")
+
+
+def export_policy(
+    policy: Any,
+    path: str | PathLike[str],
+    *,
+    sensors: Sensors | None = None,
+    observation_space: Any = None,
+    normalizer: Any = None,
+    deterministic: bool | None = None,
+    actions: ActionSpec | None = None,
+    memory_size: int = 0,
+) -> Path:
+    """Writes `policy` to `path` as an ONNX file that the broker serves, or raises ExportError and writes nothing.
+
+    Args:
+        policy: A Stable-Baselines3 model or policy, a Tianshou Algorithm or Policy, or any torch.nn.Module. It is
+            not changed.
+        path: Ends in ".onnx". A file already there is replaced in one step.
+        sensors: The shapes of the player's sensors in wire order, images as (channels, height, width). They are
+            joined to fill the observation. For a Dict space, a dict of them by key. By default one sensor an array.
+        observation_space: A Gymnasium space or a shape, for a policy that has none. Without it, a plain module
+            takes each sensor as an argument.
+        normalizer: A VecNormalize, VectorEnvNormObs or Tianshou RunningMeanStd. By default the VecNormalize that a
+            Stable-Baselines3 model holds.
+        deterministic: Whether to take a distribution's mode. By default a Tianshou policy's `deterministic_eval`,
+            and otherwise False.
+        actions: What a plain module's output means.
+        memory_size: For a plain recurrent module, the floats that it keeps for an agent.
+    """
+    path = Path(path)
+    if path.suffix != ".onnx":
+        raise ExportError(f"{path} must end in .onnx, or a broker will not load it.")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        with explained("Cannot copy the policy", "Remove what copy.deepcopy cannot copy from it."):
+            source, attached_normalizer = _wrap(policy, actions, memory_size, find_normalizer=normalizer is None)
+        if deterministic is not None:
+            source.sampled = not deterministic
+        space = source.observation_space if observation_space is None else observation_space
+        if isinstance(source, ModuleSource) and space is None:
+            sensors = _one_argument_each(sensors)
+        observer = Observer(space, sensors, read_normalization(attached_normalizer or normalizer))
+        with explained(f"The policy does not run on the sensors {observer.sensors}", "Check `sensors`."):
+            example, _ = observer.example(EXAMPLE_ROWS, np.random.default_rng(0))
+            graph = ServableGraph(source, observer, [torch.tensor(sensor) for sensor in example])
+            episodes = record_episodes(graph)
+        with explained("Torch cannot trace the policy", "Keep numpy, len() and branches on values out of its forward."):
+            model = trace(graph)
+        with explained("The exported model cannot be verified", "Look for a fixed batch size or an unusual operator."):
+            verify(model, graph, episodes)
+    write_atomically(model, path)
+    return path
+
+
+def _wrap(policy: Any, actions: ActionSpec | None, memory_size: int, *, find_normalizer: bool) -> tuple[Source, Any]:
+    """Imports a library only for a policy that comes from it."""
+    ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(policy).__mro__}
+    source: Source
+    normalizer = None
+    if ancestors & {("stable_baselines3", "BaseAlgorithm"), ("stable_baselines3", "BasePolicy")}:
+        from policy_broker_client.export.from_sb3 import Sb3Source, attached_normalizer
+
+        if not isinstance(policy, torch.nn.Module):
+            normalizer = attached_normalizer(policy) if find_normalizer else None
+            policy = policy.policy
+        source = Sb3Source(_copy(policy).eval())
+    elif ancestors & {("tianshou", "Algorithm"), ("tianshou", "Policy")}:
+        from policy_broker_client.export.from_tianshou import TianshouSource, acting_parts
+
+        source = TianshouSource(*_copy(acting_parts(policy)))
+    elif isinstance(policy, torch.nn.Module):
+        return ModuleSource(_copy(policy).eval(), actions, memory_size).to("cpu", torch.float32), None
+    else:
+        raise ExportError(
+            f"Cannot export a {type(policy).__name__}; pass a Stable-Baselines3 model, a Tianshou Algorithm or "
+            "Policy, or a torch.nn.Module, with its weights loaded."
+        )
+    if actions is not None or memory_size:
+        raise ExportError("This policy knows its own actions and memory; leave out `actions` and `memory_size`.")
+    return source.cpu(), normalizer
+
+
+def _one_argument_each(sensors: Sensors | None) -> Sensors | None:
+    if sensors is None or isinstance(sensors, Mapping) or len(shapes := read_shapes(sensors)) == 1:
+        return sensors
+    return {str(index): shape for index, shape in enumerate(shapes)}
+
+
+class _DetachedCopies(TorchFunctionMode):
+    """A policy that has been trained keeps tensors from its last forward pass, which refuse a plain deep copy."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].detach().to("cpu", copy=True)
+        return func(*args, **(kwargs or {}))
+
+
+def _copy(original: Copied) -> Copied:
+    with _DetachedCopies():
+        return copy.deepcopy(original)
