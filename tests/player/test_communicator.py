@@ -177,7 +177,7 @@ def test_an_incomplete_handshake_still_makes_the_second_call_and_no_goodbye(serv
 
 def test_a_refusal_carries_the_servers_reason_as_plain_text(server):
     server.script.append(lambda context: context.abort(grpc.StatusCode.UNAVAILABLE, "draining\n\x1b[2Jnow"))
-    with pytest.raises(Refused, match=r"refused the player: draining  \[2Jnow") as refusal:
+    with pytest.raises(Refused, match=r"refused the player: draining\\n\\x1b\[2Jnow") as refusal:
         connect(server)
     assert refusal.value.code == grpc.StatusCode.UNAVAILABLE
 

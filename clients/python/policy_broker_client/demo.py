@@ -12,12 +12,13 @@ from google.protobuf.message import DecodeError, Message
 from policy_broker_client.errors import UserError
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
+from policy_broker_client.wire.handshake import read_action_spec, split_behavior_key
+from policy_broker_client.wire.limits import LimitError
 
 # Unity leaves this much room for the counts, which it fills in on closing the file.
 HEAD_BYTES = 33
 # Far above any one agent's observations: an uncompressed 1920 x 1080 camera takes 25 MB.
 MAX_RECORD_BYTES = 64 << 20
-MAX_ACTIONS = 1 << 20
 
 M = TypeVar("M", bound=Message)
 
@@ -40,7 +41,7 @@ class Demo:
 
     @property
     def behavior(self) -> str:
-        return self.behavior_key.rsplit("?", 1)[0]
+        return split_behavior_key(self.behavior_key)[0]
 
     def records(self) -> Iterator[unity.AgentInfoActionPairProto]:
         """One agent's records, read one at a time. Each holds the action taken on the record before it."""
@@ -67,10 +68,10 @@ def read_demo(path: Path) -> Demo:
         try:
             meta = _read_message(io.BytesIO(head), unity.DemonstrationMetaProto)
             brain = _read_message(file, unity.BrainParametersProto)
-            actions = _action_spec(brain)
+            actions = read_action_spec(brain)
             if meta.api_version not in (0, 1) or meta.number_steps < 0 or not brain.brain_name:
                 raise DecodeError("implausible head")
-        except (EOFError, DecodeError) as error:
+        except (EOFError, DecodeError, LimitError, ValueError) as error:
             raise DemoError(f"{path} {_why_unreadable(head)}") from error
         first_record = file.tell()
     if meta.number_steps == 0:
@@ -129,14 +130,3 @@ def _read_message(file: BinaryIO, kind: type[M]) -> M:
     if len(data) < length:
         raise EOFError
     return kind.FromString(data)
-
-
-def _action_spec(brain: unity.BrainParametersProto) -> ActionSpec:
-    spec = ActionSpec(brain.action_spec.num_continuous_actions, tuple(brain.action_spec.discrete_branch_sizes))
-    if spec == ActionSpec():
-        sizes = tuple(brain.vector_action_size_deprecated)
-        continuous = brain.vector_action_space_type_deprecated == unity.continuous
-        spec = ActionSpec(continuous=sum(sizes[:1])) if continuous else ActionSpec(branches=sizes)
-    if min((spec.continuous, *spec.branches)) < 0 or spec.continuous + sum(spec.branches) > MAX_ACTIONS:
-        raise DecodeError("implausible actions")
-    return spec

@@ -8,18 +8,17 @@ import contextlib
 import math
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import grpc
 
-from policy_broker_client.player.link import BadReply, CallFailed, Link, Metadata, Refused, ToldToQuit, printable
-from policy_broker_client.player.observations import version_numbers
+from policy_broker_client.player.link import BadReply, CallFailed, Link, Metadata, Refused, ToldToQuit
 from policy_broker_client.player.side_channels import SideChannels
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
+from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK, parse_version
 from policy_broker_client.wire.side_channels import Aggregation, EngineSetting, Statistic, statistic_frame
 
-OK, GOODBYE = 200, 400
 GOODBYE_SECONDS = 5.0
 # The communication version that brought each capability.
 CAPABILITIES = {
@@ -40,6 +39,8 @@ class Actions(NamedTuple):
 
 @dataclass(slots=True)
 class Tally:
+    FAULTS: ClassVar = ("masked", "invalid", "unanswered", "surplus")
+
     steps: int = 0
     decisions: int = 0
     resets: int = 0
@@ -54,7 +55,7 @@ class Tally:
 
     @property
     def faults(self) -> int:
-        return self.masked + self.invalid + self.unanswered + self.surplus
+        return sum(getattr(self, kind) for kind in self.FAULTS)
 
 
 @dataclass(slots=True)
@@ -68,7 +69,7 @@ class _Behavior:
 
 
 class Communicator:
-    """One player, on a connection of its own. Like Unity, it waits for a reply for ever, unless given `timeout`.
+    """One player, on a connection of its own. Like Unity, it waits for a step's reply for ever, unless given `timeout`.
 
     with Communicator("localhost:5004") as player:
         player.subscribe("Ball?team=0", ActionSpec(continuous=2))
@@ -95,7 +96,7 @@ class Communicator:
         # The reply to the hello, and the latest reply to a step.
         self.server = unity.UnityRLInitializationInputProto()
         self.last_reply = unity.UnityMessageProto()
-        self._version = version_numbers(communication_version)
+        self._version = parse_version(communication_version) or ()
         self._has_action_spec = self._version >= CAPABILITIES["hybridActions"]
         self._behaviors: dict[str, _Behavior] = {}
         self._step: unity.UnityMessageProto | None = None
@@ -127,7 +128,7 @@ class Communicator:
 
     def connect(self, wait: float = 0) -> Self:
         """The hello and the second call. Unity tries once; `wait` gives a starting server that many seconds."""
-        hello = _message(OK)
+        hello = _message(STATUS_OK)
         introduction = hello.unity_output.rl_initialization_output
         introduction.name = "AcademySingleton"
         introduction.communication_version = self.communication_version
@@ -136,7 +137,7 @@ class Communicator:
             setattr(introduction.capabilities, capability, self._version >= since)
         try:
             first = self._link.handshake(hello, wait)
-            second = self._link.handshake(_message(OK))
+            second = self._link.handshake(_message(STATUS_OK))
             self._check_handshake(first, second)
             self.side_channels.receive(second.unity_input.rl_input.side_channel)
         except BaseException:
@@ -156,7 +157,7 @@ class Communicator:
         """Queues a request for a decision or, if the record is `done`, the end of an episode."""
         behavior = self._behaviors[key]
         if self._step is None:
-            self._step = _message(OK)
+            self._step = _message(STATUS_OK)
         self._step.unity_output.rl_output.agentInfos[key].value.append(record)
         behavior.has_records = True
         behavior.actions.pop(record.id, None)
@@ -192,7 +193,7 @@ class Communicator:
         """Says goodbye. Unity ignores how that goes."""
         if self.connected:
             with contextlib.suppress(CallFailed):
-                self._link.call(_message(GOODBYE), GOODBYE_SECONDS)
+                self._link.call(_message(STATUS_GOODBYE), GOODBYE_SECONDS)
         self.vanish()
 
     def vanish(self) -> None:
@@ -203,7 +204,7 @@ class Communicator:
     def _check_handshake(self, first: unity.UnityMessageProto, second: unity.UnityMessageProto) -> None:
         welcome = first.unity_input.rl_initialization_input
         needs = {
-            "status 200 in both replies": first.header.status == second.header.status == OK,
+            "status 200 in both replies": first.header.status == second.header.status == STATUS_OK,
             "rl_initialization_input": first.unity_input.HasField("rl_initialization_input"),
             "a numeric communication_version": re.fullmatch(r"[0-9]+(\.[0-9]+){1,3}", welcome.communication_version),
             "capabilities": welcome.HasField("capabilities"),
@@ -236,7 +237,7 @@ class Communicator:
         return brain
 
     def _apply(self, reply: unity.UnityMessageProto) -> bool:
-        if reply.header.status != OK:
+        if reply.header.status != STATUS_OK:
             raise ToldToQuit(f"{self._link.address} ended the game with status {reply.header.status}")
         if not reply.unity_input.HasField("rl_input"):
             raise BadReply(
@@ -251,7 +252,7 @@ class Communicator:
         self.tally.resets += reset
         for key in answer.agent_actions:
             if key not in self._behaviors or not self._behaviors[key].has_records:
-                raise BadReply(f"Unity would throw: the reply names '{printable(key)}', which has never sent a record")
+                raise BadReply(f"Unity would throw: the reply names {key!r}, which has never sent a record")
         for key, behavior in self._behaviors.items():
             if not reset:
                 self._hand_out(key, behavior, answer.agent_actions[key].value[:] if key in answer.agent_actions else [])

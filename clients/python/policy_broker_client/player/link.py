@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import grpc
 
 from policy_broker_client.errors import UserError
+from policy_broker_client.logs import printable
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityMessageProto
 from policy_broker_client.stubs.communicator_objects.unity_pb2_grpc import UnityToExternalProtoStub
 
@@ -20,6 +21,8 @@ CHANNEL_OPTIONS = (
     ("grpc.client_idle_timeout_ms", 2**31 - 1),
 )
 RETRY_SECONDS = 0.1
+# Unity would freeze for ever on a server that takes the hello and stays silent.
+HANDSHAKE_SECONDS = 60.0
 
 
 class PlayerError(UserError):
@@ -79,7 +82,7 @@ class Link:
         deadline = time.monotonic() + wait
         while True:
             try:
-                return self._exchange(request, self._timeout, self._metadata)
+                return self._exchange(request, self._timeout or HANDSHAKE_SECONDS, self._metadata)
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() >= deadline:
                     raise self._refusal(error) from error
@@ -105,8 +108,3 @@ class Link:
 
 def _describe(error: grpc.RpcError) -> str:
     return f"{printable(error.details() or 'no reason given')} ({error.code().name})"
-
-
-def printable(text: str) -> str:
-    """Text from a server or a file, on one line and with no power over a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -6,14 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import PNG, ObservationProto
+from policy_broker_client.wire.handshake import parse_version
 
 # Values of `dimension_properties`.
 PLAIN, EQUIVARIANT, VARIABLE_SIZE = 1, 2, 4
-
-
-def version_numbers(version: str) -> tuple[int, ...]:
-    """(3, 0, 0) for "3.0.0-exp.1"."""
-    return tuple(int(number) for number in version.partition("-")[0].split("."))
 
 
 def vector(values: ArrayLike, name: str | None = None) -> ObservationProto:
@@ -34,7 +30,7 @@ def float_image(image: ArrayLike, package_version: str = "4.0.0", name: str = "C
     pixels = np.asarray(image)
     observation = _image_header(pixels.shape, package_version, name)
     # Packages 3.0 to 4.0.0 declare channels first, yet still interleave the data.
-    planar = version_numbers(package_version) >= (4, 0, 1)
+    planar = (parse_version(package_version) or ()) >= (4, 0, 1)
     observation.float_data.CopyFrom(_floats(pixels if planar else pixels.transpose(1, 2, 0)))
     return observation
 
@@ -68,11 +64,12 @@ def _source_channels(channels: int) -> list[int]:
 
 def _image_header(shape: Sequence[int], package_version: str, name: str) -> ObservationProto:
     channels, height, width = shape
-    if version_numbers(package_version) >= (3,):
+    package = parse_version(package_version) or ()
+    if package >= (3,):
         declared, properties = [channels, height, width], [PLAIN, EQUIVARIANT, EQUIVARIANT]
     else:
         declared, properties = [height, width, channels], [EQUIVARIANT, EQUIVARIANT, PLAIN]
-    if version_numbers(package_version) < (2,):
+    if package < (2,):
         properties = []
     return ObservationProto(shape=declared, dimension_properties=properties, name=name)
 
