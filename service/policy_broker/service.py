@@ -7,10 +7,10 @@ from typing import NamedTuple
 from policy_broker.models.catalog import model_sources
 from policy_broker.settings import Settings
 from policy_broker.transport.access import check_exposure, server_credentials
-from policy_broker.transport.addresses import free_port, join_address, listening_hosts
 from policy_broker.transport.http import HttpServer
 from policy_broker.worker import Worker
 from policy_broker_client import logs
+from policy_broker_client.addresses import free_port, join_address, listening_hosts
 
 
 class Ports(NamedTuple):

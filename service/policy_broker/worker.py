@@ -12,9 +12,9 @@ from prometheus_client.metrics_core import Metric
 from policy_broker.analytics.metrics import Metrics
 from policy_broker.broker import Broker
 from policy_broker.settings import Settings
-from policy_broker.transport.addresses import open_peers
 from policy_broker.transport.server import GrpcServer
 from policy_broker_client import logs
+from policy_broker_client.addresses import open_peers
 
 MODEL_POLL_SECONDS = 0.5
 SWEEP_SECONDS = 1.0

@@ -3,14 +3,14 @@
 import hashlib
 import hmac
 import ssl
-from pathlib import Path
 
 import grpc
 
 from policy_broker.errors import RefusalError
 from policy_broker.settings import Settings
-from policy_broker.transport.addresses import is_loopback
+from policy_broker_client.addresses import is_loopback
 from policy_broker_client.errors import UserError
+from policy_broker_client.tokens import read_bytes, read_tokens
 
 
 class UnauthenticatedError(RefusalError):
@@ -21,13 +21,7 @@ class Tokens:
     """Keeps only digests, which are all of one length and so compare in constant time."""
 
     def __init__(self, settings: Settings) -> None:
-        tokens = settings.token.get_secret_value().split() if settings.token else []
-        if settings.token_file:
-            tokens += _read(settings.token_file).decode("utf-8-sig", "replace").split()
-        if (settings.token or settings.token_file) and not tokens:
-            raise UserError(f"{settings.token_file or 'the token setting'} holds no token. Put one on each line")
-        if not all(token.isascii() and token.isprintable() for token in tokens):
-            raise UserError("a token must be printable ASCII, in a file saved as UTF-8")
+        tokens = read_tokens(settings.token.get_secret_value() if settings.token else None, settings.token_file)
         self._digests = [_digest(f"Bearer {token}") for token in tokens]
 
     @property
@@ -57,7 +51,7 @@ def check_exposure(settings: Settings, hosts: list[str]) -> None:
 def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     if not (settings.tls_cert and settings.tls_key):
         return None
-    key, certificate = _read(settings.tls_key), _read(settings.tls_cert)
+    key, certificate = read_bytes(settings.tls_key), read_bytes(settings.tls_cert)
     try:  # gRPC would only say that it cannot bind
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except ssl.SSLError as error:
@@ -69,10 +63,3 @@ def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
 
 def _digest(text: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error

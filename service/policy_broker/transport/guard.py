@@ -11,6 +11,7 @@ from policy_broker.inference.interface import MisfitError
 from policy_broker.transport.access import Tokens, UnauthenticatedError
 from policy_broker.transport.gate import Gate
 from policy_broker_client import logs
+from policy_broker_client.listener import MAX_DETAIL_LENGTH
 from policy_broker_client.wire.limits import LimitError
 
 _STATUS: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
@@ -22,8 +23,6 @@ _STATUS: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
     errors.UnknownBehaviorError: (grpc.StatusCode.NOT_FOUND, "unknown_behavior"),
     LimitError: (grpc.StatusCode.RESOURCE_EXHAUSTED, "limit"),
 }
-# A status text travels in a header, and clients drop a call whose headers pass 8 KiB.
-_MAX_DETAIL_LENGTH = 600
 
 
 class Guard:
@@ -40,13 +39,13 @@ class Guard:
         except UnauthenticatedError as error:
             self.refuse(context, error)
         if not self._gate.is_open:
-            self._gate.wait()
+            self._gate.wait(context.peer())
         return identity, metadata
 
     def refuse(self, context: grpc.ServicerContext, error: Exception) -> NoReturn:
         known = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), None)
         code, reason = known or (grpc.StatusCode.INTERNAL, "internal_error")
-        detail = str(error)[:_MAX_DETAIL_LENGTH] if known else "the broker failed; its log has the traceback"
+        detail = str(error)[:MAX_DETAIL_LENGTH] if known else "the broker failed; its log has the traceback"
         self._metrics.refusals.labels(reason).inc()
         if not known:
             logs.exception("call_failed", error, peer=context.peer())

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.metrics_core import Metric
 
-from policy_broker.transport.addresses import listen
+from policy_broker_client.addresses import listen
 
 _TEXT = "text/plain; charset=utf-8"
 

@@ -1,6 +1,5 @@
 """The gRPC port: Unity's Exchange, the broker's own API, health and reflection."""
 
-from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 import grpc
@@ -11,16 +10,12 @@ from policy_broker.broker import Broker
 from policy_broker.errors import MalformedRequestError
 from policy_broker.sessions.conversation import Call
 from policy_broker.transport.access import Tokens, server_credentials
-from policy_broker.transport.addresses import join_address
 from policy_broker.transport.api import add_api
 from policy_broker.transport.gate import Gate
 from policy_broker.transport.guard import Guard
-from policy_broker_client.errors import UserError
-from policy_broker_client.stubs.communicator_objects import unity_pb2
-from policy_broker_client.wire.limits import MAX_REQUEST_BYTES
+from policy_broker_client.listener import UNITY_SERVICE, bind, unity_server
 from policy_broker_client.wire.relayed import SEQUENCE_METADATA, SESSION_METADATA
 
-UNITY_SERVICE = unity_pb2.DESCRIPTOR.services_by_name["UnityToExternalProto"].full_name
 API_SERVICE = "policy_broker.v1.PolicyBroker"
 # Beyond one for each player: for Act, health checks and hellos that will be refused.
 _SPARE_THREADS = 256
@@ -39,31 +34,13 @@ class GrpcServer:
         self._guard = Guard(Tokens(settings), self._gate, broker.metrics)
         self._health = health.HealthServicer()
         threads = settings.max_players + _SPARE_THREADS
-        self._server = grpc.server(
-            ThreadPoolExecutor(threads, "call"),
-            options=[
-                # gRPC shares a port with any other process that asks, unless told not to.
-                ("grpc.so_reuseport", settings.workers > 1),
-                ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-                # By default gRPC sheds calls once 1,000 are waiting, or one has waited 30 s. That would close games.
-                ("grpc.server.max_pending_requests", 4 * threads),
-                ("grpc.server.max_pending_requests_hard_limit", 4 * threads),
-                ("grpc.server_max_unrequested_time_in_server", 3600),
-                # Relays ping, to notice a machine that has died.
-                ("grpc.keepalive_permit_without_calls", True),
-                ("grpc.http2.max_ping_strikes", 0),
-            ],
-        )
-        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            "Exchange": grpc.unary_unary_rpc_method_handler(self._exchange)
-        }
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(UNITY_SERVICE, handlers)])
+        self._server = unity_server(self._exchange, threads, share_port=settings.workers > 1)
         add_api(self._server, broker, self._guard)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = [UNITY_SERVICE, API_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._server)
         self.set_healthy(False)
-        self._bind(hosts, port, server_credentials(settings))
+        bind(self._server, hosts, port, server_credentials(settings))
         self._server.start()
 
     def open(self) -> None:
@@ -80,22 +57,13 @@ class GrpcServer:
         it then reads the GOAWAY before its reply, and makes its next call on a new connection."""
         self._gate.close()
         earliest = monotonic() - _GATHER_SECONDS
-        calling = sum(player.last_heard > earliest for player in self._broker.roster.present())
-        self._gate.wait_until_holding(calling, _GATHER_SECONDS)
+        roster = self._broker.roster
+        self._gate.wait_until_holding(
+            lambda: (player.peer for player in roster.present() if player.last_heard > earliest), _GATHER_SECONDS
+        )
         stopped = self._server.stop(_FINISH_SECONDS)
         self._gate.open()
         stopped.wait()
-
-    def _bind(self, hosts: list[str], port: int, credentials: grpc.ServerCredentials | None) -> None:
-        for host in hosts:
-            address = join_address(host, port)
-            try:
-                if credentials:
-                    self._server.add_secure_port(address, credentials)
-                else:
-                    self._server.add_insecure_port(address)
-            except RuntimeError as error:
-                raise UserError(f"cannot listen on {address}. Choose another port with --port") from error
 
     def _exchange(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         identity, metadata = self._guard(context)
