@@ -12,8 +12,10 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK_HEAD = struct.Struct(">I4s")
 _CHUNK_OVERHEAD = 12  # length, type and checksum
 _IMAGE_HEAD = struct.Struct(">16xIIBB")
-_RGB = 2
+_PLANES_OF_COLOR_TYPE = {2: 3, 6: 4}
 _FULL = np.float32(255)
+
+Planes = NDArray[np.uint8]
 
 
 class BadImageError(ValueError):
@@ -52,20 +54,22 @@ def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32]) -
     """Fills `out`, which is [channels, height, width]."""
     channels, height, width = out.shape
     sources = _sources(tuple(mapping), channels)
-    wanted = (len(mapping) or channels + 2) // 3
-    files = split_pngs(data, wanted + 1)
-    if len(files) < wanted:
-        files_or_blanks = _pad_blank_frames(files, tuple(mapping), wanted, (height, width))
-    elif len(files) > wanted and mapping:
-        raise BadImageError(f"the channel mapping describes {wanted} PNGs and more came")
-    else:
-        files_or_blanks = list(files[:wanted])
-    planes = np.empty((3 * wanted, height, width), np.uint8)
-    for index, file in enumerate(files_or_blanks):
-        planes[3 * index : 3 * index + 3] = _decode_rgb(file, (height, width)).transpose(2, 0, 1) if file else 0
+    # With a mapping, one file too many is read so as to notice it. Without one, the rest is padding.
+    files = split_pngs(data, len(mapping) // 3 + 1 if mapping else (channels + 2) // 3)
+    images = [_decode(file, (height, width)) for file in files]
+    found, wanted = sum(map(len, images)), len(mapping) or channels
+    if mapping and found < wanted:
+        images = _with_blank_frames(images, wanted)
+    elif found < wanted or (mapping and found > wanted):
+        raise BadImageError(f"its PNGs hold {found} channels, where {wanted} were expected")
+    if channels == 1 and not mapping:
+        sources = [list(range(found))]
     if sources is None:
-        np.divide(planes[:channels], _FULL, out=out)
+        for image in images:
+            np.divide(image[: len(out)], _FULL, out=out[: len(image)])
+            out = out[len(image) :]
         return
+    planes = np.concatenate(images)
     for channel, members in enumerate(sources):
         np.divide(planes[members].sum(axis=0, dtype=np.float32), _FULL * len(members), out=out[channel])
 
@@ -74,9 +78,9 @@ def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32]) -
 def _sources(mapping: tuple[int, ...], channels: int) -> list[list[int]] | None:
     """The PNG planes that are averaged into each channel, or None if the first planes are the channels."""
     if not mapping:
-        return [[0, 1, 2]] if channels == 1 else None
-    # A frame of one channel takes a whole PNG, so a channel never has more than three planes to itself.
-    if len(mapping) % 3 or len(mapping) > 3 * channels or set(mapping) - {-1} != set(range(channels)):
+        return None
+    # A frame of one channel takes a whole PNG, and none is more wasteful than that.
+    if len(mapping) > 4 * channels or set(mapping) - {-1} != set(range(channels)):
         raise BadImageError(f"the channel mapping {list(mapping[:48])} does not describe {channels} channels")
     sources: list[list[int]] = [[] for _ in range(channels)]
     for plane, channel in enumerate(mapping):
@@ -85,31 +89,32 @@ def _sources(mapping: tuple[int, ...], channels: int) -> list[list[int]] | None:
     return None if all(members == [channel] for channel, members in enumerate(sources)) else sources
 
 
-def _decode_rgb(file: bytes, size: tuple[int, int]) -> NDArray[np.uint8]:
+def _decode(file: bytes, size: tuple[int, int]) -> Planes:
     # Checked first, so that a small file cannot unpack into a huge image.
     if (found := png_size(file)) != size:
-        raise BadImageError(f"a PNG's height and width are {found}, and its observation declares {size}")
+        raise BadImageError(f"a PNG's height and width are {found}, where {size} were expected")
     _, _, depth, color = _IMAGE_HEAD.unpack_from(file)
-    if (depth, color) != (8, _RGB):
-        raise BadImageError(f"a PNG has bit depth {depth} and colour type {color}, where ML-Agents sends 8-bit RGB")
+    if depth != 8 or color not in _PLANES_OF_COLOR_TYPE:
+        raise BadImageError(f"a PNG has bit depth {depth} and colour type {color}, where 8-bit RGB was expected")
     try:
-        pixels: NDArray[np.uint8] = png_decode(file)
+        pixels: Planes = png_decode(file)
     except (PngError, ValueError) as error:
         raise BadImageError(f"a PNG is corrupt: {error}") from error
-    return pixels[..., :3]  # a transparent colour adds a fourth plane
+    return pixels.transpose(2, 0, 1)[: _PLANES_OF_COLOR_TYPE[color]]  # libpng makes a plane of a transparent colour
 
 
-def _pad_blank_frames(files: list[bytes], mapping: tuple[int, ...], wanted: int, size: tuple[int, int]) -> list[bytes]:
+def _with_blank_frames(images: list[Planes], planes: int) -> list[Planes]:
     """Early in an episode a stacked sensor sends one black PNG for each blank frame, however many a real frame takes.
 
     The message does not say how many frames there are, but whichever count fits gives the same result:
     the blanks come first, so the real files belong at the end.
     """
-    missing = wanted - len(files)
-    for per_frame in range(2, wanted // 2 + 1) if mapping else ():
-        blanks, remainder = divmod(missing, per_frame - 1)
-        if wanted % per_frame or remainder or blanks * per_frame > wanted:
-            continue
-        if not any(_decode_rgb(file, size).any() for file in files[:blanks]):
-            return [b""] * missing + files
-    raise BadImageError(f"the observation needs {wanted} PNGs and {len(files)} came")
+    files = planes // 3
+    missing = files - len(images)
+    leading_blanks = next((index for index, image in enumerate(images) if image.any()), len(images))
+    if leading_blanks and planes % 3 == 0 and all(len(image) == 3 for image in images):
+        for per_frame in range(2, files // 2 + 1):
+            blanks, remainder = divmod(missing, per_frame - 1)
+            if files % per_frame == 0 and remainder == 0 and blanks <= leading_blanks:
+                return [images[0]] * missing + images
+    raise BadImageError(f"its PNGs hold {sum(map(len, images))} channels, where {planes} were expected")
