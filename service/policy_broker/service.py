@@ -8,6 +8,7 @@ from policy_broker.models.catalog import model_sources
 from policy_broker.settings import Settings
 from policy_broker.transport.access import check_exposure, server_credentials
 from policy_broker.transport.http import HttpServer
+from policy_broker.transport.workers import Supervisor
 from policy_broker.worker import Worker
 from policy_broker_client import logs
 from policy_broker_client.addresses import free_port, join_address, listening_hosts
@@ -30,7 +31,7 @@ def running(settings: Settings) -> Iterator[Ports]:
     metrics_port = free_port(hosts, settings.metrics_port, "--metrics-port")
 
     with ExitStack() as http_stack, ExitStack() as serving_stack:
-        serving = Worker(settings, hosts, port)
+        serving = (Supervisor if settings.workers > 1 else Worker)(settings, hosts, port)
         serving_stack.callback(serving.stop)
         http_stack.callback(HttpServer(serving, hosts, metrics_port).stop)
         serving.start()

@@ -37,9 +37,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         return _listen(host, port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            problem = (
-                f"the port is in use. Stop the broker, relay or trainer that has it, or choose another with {flag}"
-            )
+            problem = f"the port is in use. Stop the broker, relay or trainer on it, or choose another with {flag}"
         else:
             problem = f"{error.strerror}. Check --host and {flag}"
         raise UserError(f"cannot listen on {join_address(host, port)}: {problem}") from error

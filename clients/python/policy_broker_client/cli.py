@@ -7,6 +7,7 @@ from collections.abc import Callable
 import typer
 
 from policy_broker_client.commands.play import play
+from policy_broker_client.commands.relay import relay
 from policy_broker_client.commands.status import status
 from policy_broker_client.errors import UserError
 from policy_broker_client.logs import printable
@@ -19,7 +20,7 @@ def build_app(*server_commands: Callable[..., None]) -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    commands: list[Callable[..., None]] = [*server_commands, status, play]
+    commands: list[Callable[..., None]] = [*server_commands, status, play, relay]
     for command in commands:
         app.command()(command)
     return app

@@ -1,0 +1,140 @@
+"""The brokers that a relay may use, and one connection to one of them."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+
+from policy_broker_client.connection import LOOPBACK, Endpoint, Metadata
+from policy_broker_client.errors import UserError
+from policy_broker_client.listener import UNITY_SERVICE
+from policy_broker_client.tokens import read_bytes, read_tokens
+from policy_broker_client.wire.limits import MAX_REPLY_BYTES
+
+PING_SECONDS = 2
+# How long a broker may take to accept a connection, or to answer a ping.
+SILENCE_SECONDS = 3
+
+_CHANNEL_OPTIONS = (
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
+    ("grpc.enable_retries", 0),
+    # Despite its name, this is the time limit on connecting.
+    ("grpc.min_reconnect_backoff_ms", 1000 * SILENCE_SECONDS),
+    ("grpc.keepalive_time_ms", 1000 * PING_SECONDS),
+    ("grpc.keepalive_timeout_ms", 1000 * SILENCE_SECONDS),
+    ("grpc.http2.ping_timeout_ms", 1000 * SILENCE_SECONDS),
+    # A paused game keeps its connection, and so its memory, through any firewall's idle timer.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.client_idle_timeout_ms", 2**31 - 1),
+)
+# gRPC calls every failure to connect UNAVAILABLE. Only the text of the layer below tells them apart.
+_CAUSES = {
+    "certificate_verify_failed": "untrusted certificate. Give the relay its issuer with --ca-file",
+    "hostname verification": "untrusted certificate: it is for another name than the one in --to",
+    "not in peer certificate": "untrusted certificate: it is for another name than the one in --to",
+    "wrong_version_number": "this port does not speak TLS. Drop --tls and --ca-file, or give the broker --tls-cert",
+    "errors resolving": "no broker reachable: the name is unknown",
+    "refused": "no broker reachable: nothing listens there",
+}
+_HANG_UPS = ("socket closed", "connection reset", "end of tcp stream", "broken pipe")
+
+
+class BrokerFailure(Exception):
+    """A broker refused a call or did not answer it."""
+
+    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Connection:
+    def __init__(self, address: str, credentials: grpc.ChannelCredentials | None, authorization: Metadata) -> None:
+        self.address = address
+        self._authorization = authorization
+        self._tls = credentials is not None
+        options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(address))))
+        if credentials:
+            self._channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
+        self._exchange: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
+            f"/{UNITY_SERVICE}/Exchange"
+        )
+
+    def call(self, request: bytes, metadata: Metadata, timeout: float) -> bytes:
+        try:
+            return self._exchange(request, timeout, self._authorization + metadata)
+        except grpc.RpcError as error:
+            raise BrokerFailure(f"{self.address}: {self._explain(error)}", error.code()) from None
+        except ValueError:  # how gRPC says that another thread has closed the channel
+            raise BrokerFailure(f"{self.address}: the relay has hung up") from None
+
+    def close(self) -> None:
+        """Fails a call in flight."""
+        self._channel.close()
+
+    def _explain(self, error: grpc.RpcError) -> str:
+        details = error.details() or error.code().name
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return "no broker reachable: no answer came in time"
+        if error.code() is not grpc.StatusCode.UNAVAILABLE:
+            return details
+        text = details.lower()
+        if cause := next((cause for sign, cause in _CAUSES.items() if sign in text), None):
+            return cause
+        if not self._tls and text.startswith("failed to connect") and any(sign in text for sign in _HANG_UPS):
+            return (
+                "it hung up at once, as a TLS port does (pass --tls or --ca-file) or a proxy with no broker reachable"
+            )
+        return f"no broker reachable: {details}"
+
+
+class Brokers:
+    """Replicas of one service: any of them can serve any player."""
+
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        *,
+        tls: bool = False,
+        ca_file: Path | None = None,
+        token: str | None = None,
+        token_file: Path | None = None,
+        allow_plaintext_token: bool = False,
+    ) -> None:
+        self.addresses = list(dict.fromkeys(addresses))
+        for address in self.addresses:
+            Endpoint(address, ca_file=ca_file).open_channel().close()  # checks both, and dials nothing
+        roots = read_bytes(ca_file) if ca_file else None
+        self._credentials = grpc.ssl_channel_credentials(roots) if tls or ca_file else None
+        self._token_file = token_file
+        self._tokens = read_tokens(None if token_file else token, token_file)
+        remote = [address for address in self.addresses if not is_local(address)]
+        if self._tokens and remote and not (self._credentials or allow_plaintext_token):
+            raise UserError(
+                f"the token would travel to {remote[0]} in plain text. Pass --tls or --ca-file, "
+                "or --allow-plaintext-token on a network that you trust"
+            )
+        self._turns = itertools.count(random.randrange(len(self.addresses)))
+
+    def order(self) -> list[str]:
+        """The order in which one player tries them. Each player starts with another, which spreads the load."""
+        first = next(self._turns) % len(self.addresses)
+        return self.addresses[first:] + self.addresses[:first]
+
+    def connect(self, address: str) -> Connection:
+        """Reads the token file again, so that a rotated token needs no restart, which would close the games."""
+        if self._token_file:
+            with suppress(UserError):  # it is being replaced
+                self._tokens = read_tokens(None, self._token_file)
+        authorization = Endpoint(address, next(iter(self._tokens), None)).metadata()
+        return Connection(address, self._credentials, authorization)
+
+
+def is_local(address: str) -> bool:
+    return bool(LOOPBACK.fullmatch(address.rpartition(":")[0]))
