@@ -1,0 +1,55 @@
+"""A lowered model, and the policies that have been bound from it."""
+
+import threading
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+
+from policy_broker.inference.batch import Batch
+from policy_broker.inference.contract import Contract
+from policy_broker.inference.fitting import fit_actions, fit_sensors
+from policy_broker.inference.interface import MisfitError, Policy
+from policy_broker.inference.named_tensors import Tensors, model_spec, read_batch
+from policy_broker.inference.noise import RandomNoise, Silence
+from policy_broker.inference.policy import ProgramPolicy
+from policy_broker_client.spec import BehaviorSpec
+
+# Callers choose the keys. A policy that is forgotten here goes on working for those who hold it.
+_MOST_REMEMBERED = 256
+
+
+class LoweredModel:
+    def __init__(self, contract: Contract, device: torch.device, seed: int | None) -> None:
+        self.facts = contract.facts
+        self._contract = contract
+        self._device = device
+        self._seeds = np.random.SeedSequence(None if seed is None else seed % 2**64)
+        self._spec = model_spec(contract)
+        self._lock = threading.Lock()
+        self._by_request: dict[Hashable, Policy] = {}
+        self._by_fit: dict[Hashable, Policy] = {}
+
+    def bind(self, spec: BehaviorSpec, *, deterministic: bool, extras: frozenset[str] = frozenset()) -> Policy:
+        request = (spec, deterministic, extras)
+        if (policy := self._by_request.get(request)) is not None:
+            return policy
+        arrangement = fit_sensors(self.facts.observations, spec.sensors)
+        actions = fit_actions(self._contract, spec.actions)
+        if unknown := sorted(extras - self.facts.extras.keys()):
+            raise MisfitError(
+                f"{unknown[0][:80]!r}: the model has no such output; it offers {sorted(self.facts.extras)}"
+            )
+        fit = (arrangement, actions, deterministic, extras)
+        with self._lock:
+            if (policy := self._by_fit.get(fit)) is None:
+                noise = Silence(self._device) if deterministic else RandomNoise(self._seeds.spawn(1)[0], self._device)
+                policy = ProgramPolicy(self._contract, actions, arrangement, noise, extras)
+            for policies, key in ((self._by_fit, fit), (self._by_request, request)):
+                policies[key] = policy
+                if len(policies) > _MOST_REMEMBERED:
+                    del policies[next(iter(policies))]
+        return policy
+
+    def read_tensors(self, tensors: Tensors) -> tuple[BehaviorSpec, Batch]:
+        return self._spec, read_batch(self._contract, tensors)

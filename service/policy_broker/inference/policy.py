@@ -1,0 +1,162 @@
+"""Runs a program for one kind of caller, chooses the discrete actions, and keeps each row's faults to that row."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from policy_broker.inference.batch import Batch, Decisions, Fault, Floats
+from policy_broker.inference.branches import Branches, Flags
+from policy_broker.inference.contract import Contract, Result
+from policy_broker.inference.fitting import Arrangement
+from policy_broker.inference.noise import Noise
+from policy_broker_client import tensor_names as names
+from policy_broker_client.spec import ActionSpec
+
+_ALWAYS = (Result.CONTINUOUS, Result.SCORES, Result.INDICES, Result.MEMORY)
+
+
+class ProgramPolicy:
+    def __init__(
+        self,
+        contract: Contract,
+        actions: ActionSpec,
+        arrangement: Arrangement | None,
+        noise: Noise,
+        extras: frozenset[str],
+    ) -> None:
+        self.actions = actions
+        self.memory_size = contract.facts.memory_size
+        self._arrangement = None if arrangement is None or arrangement.changes_nothing else arrangement
+        self._noise = noise
+        self._most_rows = contract.most_rows
+        self._is_sampled = contract.is_sampled
+        self._branches = Branches(actions.branches) if actions.branches else None
+        self._remembers_actions = math.prod(contract.states.get(names.PREVIOUS_ACTION, (0,))) > 0
+        self._extras = sorted(extras)
+        self._derived = extras.intersection((names.LOGITS, names.LOG_PROB)) - contract.facts.declared_extras
+        further = [
+            Result.CONTINUOUS_LOG_PROB if name == names.LOG_PROB and name in self._derived else name
+            for name in self._extras
+        ]
+        self._program = contract.compile([*_ALWAYS, *further])
+        self._extra_shapes = {name: contract.facts.extras[name] for name in extras}
+
+    def run(self, batch: Batch) -> Decisions:
+        if self._arrangement is not None:
+            batch = self._arrangement.apply(batch)
+        rows = len(batch.vectors)
+        if rows > self._most_rows:
+            return self._run_in_parts(batch, math.ceil(rows / self._most_rows))
+        return self._run_part(batch)
+
+    def _run_in_parts(self, batch: Batch, count: int) -> Decisions:
+        # Parts of one size use the same kernels, so equal observations get equal actions.
+        bounds = [len(batch) * index // count for index in range(count + 1)]
+        return _joined([self._run_part(batch.take(slice(start, stop))) for start, stop in pairwise(bounds)])
+
+    def _run_part(self, batch: Batch) -> Decisions:
+        inputs = (
+            [batch.vectors, *batch.tensors] if batch.memory is None else [batch.vectors, *batch.tensors, batch.memory]
+        )
+        if all(map(_is_surely_finite, inputs)):
+            return self._decide(batch)
+        is_sound = np.logical_and.reduce([_finite_rows(array) for array in inputs])
+        vectors, *tensors = (np.nan_to_num(array, posinf=0, neginf=0) for array in inputs)
+        memory = None if batch.memory is None else tensors.pop()
+        decisions = self._decide(Batch(vectors, tensors, batch.allowed, memory))
+        decisions.faults = _marked(decisions.faults, is_sound, Fault.INVALID_OBSERVATION)
+        return decisions
+
+    def _decide(self, batch: Batch) -> Decisions:
+        rows = len(batch.vectors)
+        try:
+            continuous, scores, discrete, memory, *further = self._program(self._noise, batch)
+        except (RuntimeError, IndexError, ValueError):
+            # A graph that looks something up by an observation fails for a value out of range. Find the row.
+            return self._run_in_parts(batch, 2) if rows > 1 else self._failed_row()
+
+        faults = None
+        for output in (continuous, memory):
+            if output is not None and not _is_surely_finite(output):
+                faults = _marked(faults, _finite_rows(output), Fault.INVALID_OUTPUT)
+        if continuous is None:
+            continuous = np.empty((rows, 0), np.float32)
+
+        branches, allowed = self._branches, batch.allowed
+        if branches is None:
+            discrete = np.empty((rows, 0), np.int64)
+        else:
+            if scores is not None and not _is_surely_finite(scores):
+                faults = _marked(faults, branches.has_best(scores, allowed), Fault.INVALID_OUTPUT)
+            if discrete is None:
+                discrete = branches.best(
+                    scores + self._noise.gumbel(scores.shape) if self._is_sampled else scores, allowed
+                )
+            else:
+                is_legal = branches.are_legal(discrete, allowed)
+                faults = _marked(faults, is_legal, Fault.INVALID_OUTPUT)
+                discrete = np.where(is_legal[:, None], discrete, 0).astype(np.int64)
+            if allowed is not None and np.count_nonzero(has_choice := branches.has_choice(allowed)) < has_choice.size:
+                faults = _marked(faults, has_choice.all(1), Fault.ALL_MASKED)
+            if self._remembers_actions:
+                taken = discrete.astype(np.float32)
+                memory = taken if memory is None else np.concatenate((memory, taken), 1)
+
+        decisions = Decisions(continuous, discrete, memory, faults)
+        if further:
+            decisions.extras = dict(zip(self._extras, further, strict=True))
+            if self._derived and branches is not None:
+                self._add_discrete_extras(decisions, branches, branches.log_probabilities(scores, allowed))
+        return decisions
+
+    def _add_discrete_extras(self, decisions: Decisions, branches: Branches, logits: Floats) -> None:
+        extras: dict[str, Any] = decisions.extras
+        if names.LOGITS in self._derived:
+            extras[names.LOGITS] = logits
+        if names.LOG_PROB in self._derived:
+            taken = branches.at(logits, decisions.discrete).sum(1)
+            extras[names.LOG_PROB] = taken + extras[names.LOG_PROB] if self.actions.continuous else taken
+
+    def _failed_row(self) -> Decisions:
+        return Decisions(
+            np.zeros((1, self.actions.continuous), np.float32),
+            np.zeros((1, len(self.actions.branches)), np.int64),
+            np.zeros((1, self.memory_size), np.float32) if self.memory_size else None,
+            np.full(1, Fault.INVALID_OUTPUT, np.uint8),
+            # Booleans, because joining them to the sound rows keeps the type of those.
+            {name: np.zeros((1, *shape), np.bool_) for name, shape in self._extra_shapes.items()},
+        )
+
+
+def _is_surely_finite(array: Floats) -> bool:
+    """One pass with no allocation. Very large finite numbers fail it too, so a failure needs a closer look."""
+    flat = array.ravel("K")
+    return math.isfinite(np.vdot(flat, flat))
+
+
+def _finite_rows(array: Floats) -> Flags:
+    return np.asarray(np.isfinite(array).all(axis=tuple(range(1, array.ndim))))
+
+
+def _marked(faults: NDArray[np.uint8] | None, is_sound: Flags, fault: Fault) -> NDArray[np.uint8] | None:
+    if is_sound.all():
+        return faults
+    return np.where(is_sound, 0 if faults is None else faults, fault).astype(np.uint8)
+
+
+def _joined(parts: Sequence[Decisions]) -> Decisions:
+    memories = [part.memory for part in parts if part.memory is not None]
+    faults = np.concatenate(
+        [np.zeros(len(part.continuous), np.uint8) if part.faults is None else part.faults for part in parts]
+    )
+    return Decisions(
+        np.concatenate([part.continuous for part in parts]),
+        np.concatenate([part.discrete for part in parts]),
+        np.concatenate(memories) if memories else None,
+        faults if faults.any() else None,
+        {name: np.concatenate([part.extras[name] for part in parts]) for name in parts[0].extras},
+    )

@@ -1,0 +1,93 @@
+"""From a file to a model that has been lowered, probed and warmed up."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from policy_broker.inference.contract import Contract
+from policy_broker.inference.interface import Model, ModelRefusedError
+from policy_broker.inference.model import LoweredModel
+from policy_broker.inference.probing import keeps_rows_apart, warm_up
+from policy_broker.models.lowering.archive import ArchiveSource
+from policy_broker.models.lowering.limits import check_model_size
+from policy_broker.models.lowering.lower import lower
+from policy_broker.models.lowering.reading import OnnxSource
+from policy_broker.models.lowering.source import Source
+from policy_broker_client.errors import UserError
+
+_CHECKPOINT = (
+    "it is a training checkpoint, which holds no graph; serve the .onnx file that the trainer wrote, or export one"
+)
+_OTHER_FORMATS = {
+    ".nn": "it is in Barracuda's own format; serve the .onnx file from the same training run",
+    ".sentis": "it is in Sentis's own format; serve the .onnx file that it was imported from",
+    ".pt": _CHECKPOINT,
+    ".pth": _CHECKPOINT,
+}
+_LONGEST_REASON = 400
+# oneDNN keeps generated code for each layer at each batch size, in one cache for the process and one for each thread.
+_CACHE_CAPACITIES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "512", "LRU_CACHE_CAPACITY": "32"}
+
+
+def prepare_torch(device: str) -> str:
+    """Sets Torch up for serving, once, and returns its version."""
+    for variable, capacity in _CACHE_CAPACITIES.items():
+        os.environ.setdefault(variable, capacity)
+    # Batches are too small to gain from threads. More cores are used by more workers.
+    torch.set_num_threads(1)
+    try:
+        target = torch.device(device)
+    except RuntimeError:
+        raise UserError(f"Torch knows no device {device!r}; use cpu or cuda") from None
+    if target.type == "cuda":
+        if (target.index or 0) >= torch.cuda.device_count():
+            raise UserError(
+                f"Torch {torch.__version__} finds no device {device!r}; install a CUDA build of Torch, or use cpu"
+            )
+        # TF32, the default for convolutions, keeps too few digits to give the trainer's actions.
+        torch.backends.cudnn.allow_tf32 = False
+    elif target.type != "cpu":
+        raise UserError(f"The device {device!r} is not supported; use cpu or cuda")
+    return str(torch.__version__)
+
+
+def load_model(path: Path, *, device: str = "cpu", seed: int | None = None, allow_pt2: bool = False) -> Model:
+    """Raises ModelRefusedError and nothing else, whatever the file holds."""
+    try:
+        target = torch.device(device)
+        contract = _lower(_open(path, allow_pt2), target)
+        warm_up(contract, target)
+        return LoweredModel(contract, target, seed)
+    except Exception as error:
+        reason = str(error) if isinstance(error, ModelRefusedError) else f"{type(error).__name__}: {error}"
+    # Raised out here, so that no traceback keeps the weights alive. The reason can quote the file.
+    line = "".join(
+        character if character.isprintable() else " "
+        for character in f"{path.name} cannot be served: {reason[:_LONGEST_REASON]}"
+    )
+    raise ModelRefusedError(line)
+
+
+def _open(path: Path, allow_pt2: bool) -> Source:
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise ModelRefusedError(_OTHER_FORMATS[suffix])
+    if suffix == ".pt2" and not allow_pt2:
+        raise ModelRefusedError(
+            "loading a .pt2 archive can run code; if you trust the file, turn on the setting allow_pt2"
+        )
+    if not path.is_file():
+        raise ModelRefusedError("there is no such file")
+    check_model_size(path.stat().st_size)
+    return ArchiveSource(path) if suffix == ".pt2" else OnnxSource(path)
+
+
+def _lower(source: Source, device: torch.device) -> Contract:
+    # What is wrong with a graph that fails in a batch shows again, and more plainly, with one agent.
+    with suppress(ModelRefusedError):
+        contract = lower(source, device, batched=True)
+        if keeps_rows_apart(contract, device):
+            return contract
+    return lower(source, device, batched=False)

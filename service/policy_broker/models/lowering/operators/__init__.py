@@ -1,0 +1,13 @@
+"""The operator tables. A file may name the operators in ONNX_OPERATORS and no others."""
+
+from policy_broker.models.lowering.operators import elementwise, fused, layers, random, recurrent, reductions, shapes
+
+ONNX_OPERATORS = {
+    **elementwise.OPERATORS,
+    **shapes.OPERATORS,
+    **reductions.OPERATORS,
+    **layers.OPERATORS,
+    **recurrent.OPERATORS,
+    **random.OPERATORS,
+}
+ALL_OPERATORS = {**ONNX_OPERATORS, **fused.OPERATORS}

@@ -1,0 +1,52 @@
+"""Drives a loaded model directly, with no server."""
+
+import numpy as np
+
+from policy_broker.inference.batch import Batch
+from policy_broker_client.spec import BehaviorSpec
+
+
+def random_observations(random, sensors, rows):
+    """Pixels from 0 to 1, and entities of which some rows are padding."""
+    observations = []
+    for shape in sensors:
+        size = (rows, *shape)
+        values = random.random(size) if len(shape) == 3 else random.normal(size=size)
+        if len(shape) == 2:
+            values *= np.arange(shape[0])[:, None] < random.integers(shape[0] + 1, size=(rows, 1, 1))
+        observations.append(values.astype(np.float32))
+    return observations
+
+
+def random_masks(random, branches, rows):
+    if not branches:
+        return None
+    parts = [random.random((rows, size)) < 0.6 for size in branches]
+    for part in parts:
+        part[np.arange(rows), random.integers(part.shape[1], size=rows)] = True
+    return np.concatenate(parts, 1)
+
+
+def make_batch(observations, allowed=None, memory=None):
+    vectors = [np.zeros((len(observations[0]), 0), np.float32), *(array for array in observations if array.ndim == 2)]
+    return Batch(np.concatenate(vectors, 1), [array for array in observations if array.ndim > 2], allowed, memory)
+
+
+def fresh_memory(policy, rows):
+    return np.zeros((rows, policy.memory_size), np.float32) if policy.memory_size else None
+
+
+def assert_agrees(model, oracle, rows, steps=3):
+    """Plays a few steps with memory carried along, with masks on all but the first."""
+    random = np.random.default_rng(rows)
+    policy = model.bind(BehaviorSpec(oracle.sensors, oracle.actions), deterministic=True)
+    memory, states = fresh_memory(policy, rows), [None] * rows
+    for step in range(steps):
+        observations = random_observations(random, oracle.sensors, rows)
+        allowed = random_masks(random, oracle.actions.branches, rows) if step else None
+        decisions = policy.run(make_batch(observations, allowed, memory))
+        continuous, discrete, states = oracle.act(observations, allowed, states)
+        assert decisions.faults is None
+        np.testing.assert_allclose(decisions.continuous, continuous, atol=1e-4, rtol=0)
+        np.testing.assert_array_equal(decisions.discrete, discrete, strict=True)
+        memory = decisions.memory
