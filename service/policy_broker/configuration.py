@@ -44,6 +44,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
 
 def _read_config(config: Path) -> dict[str, Any]:
     values = _without_blanks(read_yaml(config))
+    if unknown := [key for key in values if key not in Settings.model_fields]:  # pydantic would let `Models` pass
+        raise UserError("; ".join(_unknown([key]) for key in unknown))
     folder = config.absolute().parent
 
     def located(path: Any) -> Any:
@@ -68,18 +70,21 @@ def _read_config(config: Path) -> dict[str, Any]:
 def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
     """A section whose lines are all commented out reads as null. The copy also parts sections that share an anchor."""
     return {
-        key: _without_blanks(value) if isinstance(value, dict) else value
+        key: _without_blanks(value) if isinstance(value, dict) and key not in ("model", "teams") else value
         for key, value in values.items()
-        if value is not None or key.endswith(".onnx")
+        if value is not None
     }
 
 
 def _explain(error: ErrorDetails) -> str:
     location = [str(part) for part in error["loc"]]
-    name = ".".join(location) or "settings"
-    if error["type"] != "extra_forbidden":
-        return f"{name}: {error['msg'].removeprefix('Value error, ')}"
-    known = list((_SECTIONS[location[0]] if len(location) > 1 else Settings).model_fields)
+    if error["type"] == "extra_forbidden":
+        return _unknown(location)
+    return f"{'.'.join(location) or 'settings'}: {error['msg'].removeprefix('Value error, ')}"
+
+
+def _unknown(location: list[str]) -> str:
+    known = list(_SECTIONS.get(location[0], Settings).model_fields)
     close = difflib.get_close_matches(location[-1].lower(), known, n=1)
     remedy = f"did you mean {close[0]!r}?" if close else f"the settings here are {', '.join(known)}"
-    return f"unknown setting {name!r}: {remedy}"
+    return f"unknown setting {'.'.join(location)!r}: {remedy}"

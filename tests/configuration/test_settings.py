@@ -1,0 +1,94 @@
+import pickle
+from pathlib import Path
+
+import pytest
+
+from policy_broker.configuration import load_settings
+from policy_broker_client.errors import UserError
+
+CONFIG = r"""# Мой брокер
+models: models\run 1
+port: 6000
+engine:
+  # time_scale: 20
+behaviors:
+  2048: {model: a.onnx}
+  No: &shared
+    model: {a.onnx: 3, sub/機.onnx: 1}
+    teams: {1: b.onnx}
+  Мяч: *shared
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    def load(text, encoding="utf-8", newline="\n", **flags):
+        (tmp_path / "broker.yaml").write_text(text, encoding, newline=newline)
+        return load_settings(flags, tmp_path / "broker.yaml")
+
+    return load
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
+    monkeypatch.setenv("POLICY_BROKER_PORT", "2")
+    monkeypatch.setenv("POLICY_BROKER_SEED", "2")
+    monkeypatch.setenv("POLICY_BROKER_DETERMINISTIC", "true")
+    monkeypatch.setenv("POLICY_BROKER_ENGINE__TIME_SCALE", "2")
+    text = "port: 3\nseed: 3\nworkers: 3\nengine: {time_scale: 3, quality_level: 3}"
+    settings = config(text, port=1, seed=None, deterministic=False)
+    assert (settings.port, settings.seed, settings.workers, settings.deterministic) == (1, 2, 3, False)
+    assert (settings.engine.time_scale, settings.engine.quality_level) == (2, 3)
+    assert pickle.loads(pickle.dumps(settings)) == settings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_reads_the_same_however_it_was_saved(config, tmp_path, encoding, newline):
+    settings = config(CONFIG, encoding, newline)
+    assert (settings.models, settings.port) == (tmp_path / "models" / "run 1", 6000)
+    assert settings.behaviors["2048"].model == {tmp_path / "a.onnx": 1}
+    for name in ("No", "Мяч"):
+        assert settings.behaviors[name].model == {tmp_path / "a.onnx": 3, tmp_path / "sub" / "機.onnx": 1}
+        assert settings.behaviors[name].teams == {1: {tmp_path / "b.onnx": 1}}
+
+
+def test_an_empty_file_gives_the_defaults(config):
+    assert config("# nothing yet\n").port == 5004
+
+
+def test_a_path_on_the_command_line_is_left_as_typed(config):
+    assert config("models: a", models=Path("b")).models == Path("b")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("modles: a", "unknown setting 'modles': did you mean 'models'?"),
+        ("metrics-port: 1", "did you mean 'metrics_port'?"),
+        ("Port: 1", "did you mean 'port'?"),
+        ("engine: {timescale: 2}", "unknown setting 'engine.timescale': did you mean 'time_scale'?"),
+        ("behaviors: {Ball: {modle: a}}", "did you mean 'model'?"),
+        ("behaviors: {Ball: {zzz: a}}", "the settings here are model, teams"),
+        ("behaviors: {Ball: {model: {a.onnx: 0}}}", "greater than 0"),
+        ("behaviors: {Ball: {model: {a.onnx: 1, run: }}}", "valid number"),
+        ("port: many", "port: Input should be a valid integer"),
+        ("engine: {width: 84}", "set width and height together"),
+        ("environment_parameters: {größe: 1}", "ASCII"),
+        ("port: 1\nport: 2", "line 2: 'port' is set twice"),
+        ('models: "C:\\Users\\models"', "single quotes"),
+        ('models: "runs\\new"', "single quotes"),
+        ("engine:\n\ttime_scale: 2", "Indent with spaces"),
+        ("- port", "must hold `key: value` lines"),
+        ("a: &a [*a]", "more than 200,000 values"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_its_remedy(config, text, message):
+    with pytest.raises(UserError) as mistake:
+        config(text)
+    assert message in str(mistake.value)
+    assert "\n" not in str(mistake.value)
+
+
+def test_a_file_in_a_legacy_encoding_is_not_guessed_at(config):
+    with pytest.raises(UserError, match="save it as UTF-8"):
+        config("models: modèles", "cp1252")
