@@ -1,0 +1,12 @@
+# Needs the Secrets policy-broker-token and policy-broker-tls. See docs/deployment.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+labels:
+  - pairs:
+      app.kubernetes.io/name: policy-broker
+    includeSelectors: true
+resources:
+  - deployment.yaml
+  - services.yaml
+  - autoscaler.yaml
+  - disruption-budget.yaml
