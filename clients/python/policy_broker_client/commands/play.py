@@ -1,19 +1,11 @@
-import math
 import os
 import signal
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
 
 from policy_broker_client.errors import UserError
-
-
-def _finite(value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise typer.BadParameter("give a finite number.")
-    return value
 
 
 def play(
@@ -25,16 +17,12 @@ def play(
     players: Annotated[int, Option(min=1, max=1024, help="Players, each with its own connection.")] = 1,
     agents: Annotated[int, Option(min=1, max=10_000, help="Agents of each behavior in each player.")] = 4,
     steps: Annotated[int | None, Option(min=1, help="Stop after this many steps of each player.")] = None,
-    seconds: Annotated[float | None, Option(min=0, callback=_finite, help="Stop after this long.")] = None,
-    rate: Annotated[
-        float, Option(min=0, callback=_finite, help="Decisions a second for each agent; 0 is flat out.")
-    ] = 50,
+    seconds: Annotated[float | None, Option(min=0, help="Stop after this long.")] = None,
+    rate: Annotated[float, Option(min=0, help="Decisions a second for each agent; 0 is flat out.")] = 50,
     seed: Annotated[int | None, Option(min=0, help="Seeds the scenes.", show_default="the broker's seed")] = None,
     demo: Annotated[Path | None, Option(metavar="FILE", help="Replay this .demo recording.")] = None,
     behavior: Annotated[str | None, Option(metavar="NAME", help="Replay the recording under this name.")] = None,
-    wait: Annotated[
-        float, Option(min=0, callback=_finite, metavar="SECONDS", help="Wait for a broker that is still starting.")
-    ] = 0,
+    wait: Annotated[float, Option(min=0, metavar="SECONDS", help="Wait for a broker that is still starting.")] = 0,
 ) -> None:
     """Connect simulated Unity players and show their returns, until Ctrl-C.
 

@@ -155,7 +155,7 @@ def _display(console: Console, scores: list[Score]) -> Iterator[Callable[[], Non
 
 def _conclude(console: Console, tallies: list[Tally], errors: list[BaseException], elapsed: float) -> None:
     steps, decisions = sum(tally.steps for tally in tallies), sum(tally.decisions for tally in tallies)
-    console.out(f"{steps:,} steps and {decisions:,} decisions in {elapsed:.1f} s", highlight=False)
+    console.out(f"Played for {elapsed:.1f} s. Steps: {steps:,}. Decisions: {decisions:,}.", highlight=False)
     for error in errors:
         if not isinstance(error, ToldToQuit):
             raise error

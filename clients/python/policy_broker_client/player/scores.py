@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from statistics import fmean
 
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from policy_broker_client.logs import printable
@@ -49,7 +49,7 @@ class Score:
 
 
 def score_table(scores: Iterable[Score]) -> Table:
-    table = Table("Behavior", box=None)
+    table = Table(Column("Behavior", overflow="fold"), box=None)
     for heading in ("Decisions", "Episodes", f"Last {RECENT_EPISODES}", "Mean return", "Random play"):
         table.add_column(heading, justify="right")
     for score in scores:
