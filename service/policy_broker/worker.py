@@ -40,10 +40,10 @@ class Worker:
         settings = self._settings
         seed = None if settings.seed is None else (settings.seed + self._number) % 2**32
         loader = partial(load_model, device=settings.device, seed=seed, allow_pt2=settings.allow_pt2)
-        self._broker.start(loader, prepare_torch(settings.device))
+        torch_version = prepare_torch(settings.device)
         # Spares every later full collection a walk through Torch's objects, which would stall all players.
-        gc.collect()
         gc.freeze()
+        self._broker.start(loader, torch_version)
         self._repeat("models", MODEL_POLL_SECONDS, partial(self._broker.refresh_models, loader))
         self._repeat("players", SWEEP_SECONDS, partial(self._broker.sweep_players, open_peers))
         self._server.open()

@@ -1,0 +1,1 @@
+"""`make soak`: minutes of churn against a real broker, with every action of the reference players checked."""
