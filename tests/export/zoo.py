@@ -230,3 +230,8 @@ def module_cases():
 def build_cases():
     torch.manual_seed(0)
     return dict([*sb3_cases(), *tianshou_cases(), *module_cases()])
+
+
+# For parametrizing, which happens before any case is built.
+DISCRETE = ["Sb3Dqn", "DiscretePpo", "Dqn", "C51", "Qrdqn", "Iqn", "Fqf", "Bcq", "RecurrentDqn"]
+NAMES = [*DISCRETE, "Sb3Ppo", "Sb3PpoCamera", "Sb3Sac", "Ppo", "RecurrentPpo", "Sac", "Td3", "Hybrid"]

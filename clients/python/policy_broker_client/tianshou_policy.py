@@ -170,8 +170,8 @@ def _details(outputs: ActResult, actions: ActionSpec, space: spaces.Space[Any]) 
         fields[names.LOG_PROB] = fields[names.LOG_PROB].reshape(len(fields[names.LOG_PROB]), -1).sum(1, keepdim=True)
     logits = fields.pop(further_names.DIST_LOGITS, fields.get(names.LOGITS) if names.LOG_PROB in fields else None)
     if not actions.branches and names.MEAN in fields and names.STD in fields:
-        fields[names.LOGITS] = fields.pop(names.MEAN), fields.pop(names.STD)
-        fields["dist"] = Independent(Normal(*fields[names.LOGITS], validate_args=False), 1)
+        mean, std = fields[names.LOGITS] = fields.pop(names.MEAN), fields.pop(names.STD)
+        fields["dist"] = Independent(Normal(mean, std, validate_args=False), 1)
     elif not actions.continuous and logits is not None:
         fields["dist"] = _categorical(logits, actions.branches, one_branch=isinstance(space, spaces.Discrete))
     return fields

@@ -80,6 +80,8 @@ def verify(model: onnx.ModelProto, graph: ServableGraph, episodes: list[list[Ste
                 if name == names.DETERMINISTIC_DISCRETE_ACTIONS:
                     expected = _settle_ties(expected, outputs, graph.branches)
                 _compare(name, outputs[name], expected, where)
+            if rows > 1 and number == STEPS:
+                _verify_rows_are_apart(noiseless, inputs)
             _verify_served_actions(noiseless, inputs, graph.branches, random, where)
             if graph.memory_size:
                 inputs[names.RECURRENT_IN] = outputs[names.RECURRENT_OUT]
@@ -104,6 +106,18 @@ def _verify_served_actions(
             raise ExportError(f"The exported model chose a masked action {where}; give every action a finite score.")
 
 
+def _verify_rows_are_apart(evaluator: ReferenceEvaluator, inputs: Arrays) -> None:
+    """A broker batches the agents of different players, so a policy that looks across rows would act by chance."""
+    together = _run(evaluator, inputs)
+    others_changed = {name: values[[0] * len(values)] for name, values in inputs.items()}
+    for name, values in _run(evaluator, others_changed).items():
+        if not _close(values[:1], together[name][:1]).all():
+            raise ExportError(
+                f"The policy mixes the agents of a batch: one agent's {name} depends on the others. "
+                "Remove any mean, softmax or normalization over axis 0, and give recurrent layers batch_first=True."
+            )
+
+
 def _settle_ties(expected: NDArray[Any], outputs: Arrays, branches: list[int]) -> NDArray[Any]:
     """Rounding decides between two actions that score the same, so the model's choice stands there."""
     chosen = outputs[names.DETERMINISTIC_DISCRETE_ACTIONS]
@@ -118,11 +132,8 @@ def _settle_ties(expected: NDArray[Any], outputs: Arrays, branches: list[int]) -
 
 def _compare(name: str, found: NDArray[Any], expected: NDArray[Any], where: str) -> None:
     if found.size == expected.size:
-        found, expected = found.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        exact = name.endswith(names.DISCRETE_ACTIONS)
-        close = np.isclose(found, expected, RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE + SCALE_TOLERANCE * scale)
-        close = found == expected if exact else close
+        found, expected = found.ravel(), expected.ravel()
+        close = _close(found, expected)
         if close.all():
             return
         difference = f"{found[~close][0]:.6g} where the policy gives {expected[~close][0]:.6g}"
@@ -132,6 +143,13 @@ def _compare(name: str, found: NDArray[Any], expected: NDArray[Any], where: str)
         f"The exported model differs from the policy: {name} has {difference}, {where}. "
         "Look for an overridden method, or for Python state or numpy in the forward pass, which a trace cannot follow."
     )
+
+
+def _close(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
+    if found.dtype.kind != "f":
+        return np.asarray(found == expected)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.isclose(found, expected, RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE + SCALE_TOLERANCE * scale)
 
 
 def _run(evaluator: ReferenceEvaluator, inputs: Arrays) -> Arrays:
