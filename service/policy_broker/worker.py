@@ -30,6 +30,11 @@ class Worker:
         self._chores: list[threading.Thread] = []
         metrics = Metrics()
         self._recorder = None
+        if settings.record:
+            # Only a broker that records pays for pyarrow.
+            from policy_broker.recording.recorder import FolderRecorder
+
+            self._recorder = FolderRecorder(settings.record, metrics)
         self._broker = Broker(settings, metrics, self._recorder, number)
         self._server = GrpcServer(self._broker, hosts, port)
 

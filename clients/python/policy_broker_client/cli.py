@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import typer
 
+from policy_broker_client.commands.dataset import dataset
 from policy_broker_client.commands.play import play
 from policy_broker_client.commands.relay import relay
 from policy_broker_client.commands.status import status
@@ -20,7 +21,7 @@ def build_app(*server_commands: Callable[..., None]) -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    commands: list[Callable[..., None]] = [*server_commands, status, play, relay]
+    commands: list[Callable[..., None]] = [*server_commands, status, play, relay, dataset]
     for command in commands:
         app.command()(command)
     return app

@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def dataset(
+    recording: Annotated[Path, Argument(help="The folder that `serve --record` wrote to.")],
+    behavior: Annotated[str, Option(help="The behavior's name, without ?team=N.")],
+    minari: Annotated[Path, Option(help="The new dataset's folder, such as ~/.minari/datasets/ball-v0.")],
+    variant: Annotated[int | None, Option(help="Which, if the behavior's sensors or actions changed.")] = None,
+) -> None:
+    """Write the episodes of one recorded behavior as a Minari dataset."""
+    import signal
+    import warnings
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from policy_broker_client.extras import require_extra
+    from policy_broker_client.logs import printable
+
+    require_extra("minari", "minari", "h5py", "pyarrow")
+    from policy_broker_client.recordings import Recording
+    from policy_broker_client.recordings.to_minari import write_minari
+
+    # Stop as on Ctrl-C, so that the unfinished dataset is removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    console = Console(stderr=True)
+    warnings.showwarning = lambda message, *_: console.out(printable(f"warning: {message}"), highlight=False)
+    source = Recording(recording)
+    size = source.size(behavior, variant)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Writing episodes", total=size)
+        written = write_minari(source, behavior, minari, variant=variant, advance=lambda n: progress.advance(task, n))
+    print(
+        printable(
+            f"Wrote {written.episodes:,} episodes and {written.steps:,} steps to {minari} as {written.dataset_id}"
+        )
+    )

@@ -1,0 +1,97 @@
+"""What waits for the disk, bounded in bytes, and the count of what never got there."""
+
+import threading
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum
+from time import monotonic
+
+from prometheus_client import Counter
+
+from policy_broker.analytics.metrics import Metrics
+from policy_broker.recording.chunks import Chunk
+from policy_broker_client import logs
+from policy_broker_client.recordings.format import Kind
+
+MAX_BACKLOG_BYTES = 128 * 2**20
+# This much is worth writing without waiting for the timer.
+EAGER_BYTES = 4 * 2**20
+# About what Python spends on the objects of one entry, beside their contents.
+_ENTRY_BYTES = 800
+_LOG_SECONDS = 10
+
+
+class Drop(StrEnum):
+    QUEUE_FULL = "queue_full"
+    WRITE_FAILED = "write_failed"
+    UNREADABLE_OBSERVATION = "unreadable_observation"
+    UNKNOWN_ACTIONS = "unknown_actions"
+    INTERNAL_ERROR = "internal_error"
+
+
+class Ledger:
+    def __init__(self, metrics: Metrics) -> None:
+        self.written = metrics.add(Counter, "recording_written_records", "Agent records written to disk.").labels().inc
+        dropped = metrics.add(Counter, "recording_dropped_records", "Agent records not recorded.", ("reason",))
+        # Born at 0, since an alert on an increase cannot see a series that is born at 1.
+        self._dropped = {reason: dropped.labels(reason) for reason in Drop}
+        self._quiet_until = dict.fromkeys(Drop, 0.0)
+
+    def dropped(self, reason: Drop, records: int, detail: str) -> None:
+        self._dropped[reason].inc(records)
+        if monotonic() >= self._quiet_until[reason]:
+            self._quiet_until[reason] = monotonic() + _LOG_SECONDS
+            report = logs.exception if reason is Drop.INTERNAL_ERROR else logs.warning
+            report("recording_dropped", reason=reason.value, records=records, detail=detail)
+
+
+@dataclass(slots=True)
+class Waiting:
+    chunks: list[Chunk] = field(default_factory=list)
+    closed_tracks: list[int] = field(default_factory=list)
+    records: int = 0
+    size: int = 0
+
+
+class Backlog:
+    def __init__(self, ledger: Ledger) -> None:
+        self.urgent = threading.Event()
+        # Includes what has been taken and not yet released.
+        self.size = self.records = 0
+        self._ledger = ledger
+        self._waiting: defaultdict[Kind, Waiting] = defaultdict(Waiting)
+        self._lock = threading.Lock()
+
+    def add(self, kind: Kind, chunk: Chunk, records: int, size: int) -> None:
+        size += _ENTRY_BYTES
+        with self._lock:
+            if fits := self.size + size <= MAX_BACKLOG_BYTES:
+                waiting = self._waiting[kind]
+                waiting.chunks.append(chunk)
+                waiting.records += records
+                waiting.size += size
+                self.records += records
+                self.size += size
+        if not fits:
+            self._ledger.dropped(Drop.QUEUE_FULL, records, "the disk is slower than the games")
+        elif waiting.size > EAGER_BYTES:
+            self.urgent.set()
+
+    def close_track(self, kind: Kind, track: int) -> None:
+        """Only a hint that lets a reader free memory early, so it may be lost."""
+        with self._lock:
+            if self.size + _ENTRY_BYTES <= MAX_BACKLOG_BYTES:
+                self._waiting[kind].closed_tracks.append(track)
+                self._waiting[kind].size += _ENTRY_BYTES
+                self.size += _ENTRY_BYTES
+
+    def take(self) -> dict[Kind, Waiting]:
+        self.urgent.clear()
+        with self._lock:
+            taken, self._waiting = self._waiting, defaultdict(Waiting)
+        return taken
+
+    def release(self, waiting: Waiting) -> None:
+        with self._lock:
+            self.size -= waiting.size
+            self.records -= waiting.records

@@ -1,0 +1,220 @@
+"""The part of recording that runs on the serving thread: each step is copied into bytes and queued.
+
+A reader joins two records of an agent only if their track's `step` skips no number between them and the second is
+not marked `after_gap`. So whatever loses a step, here or later, can never cause a wrong transition.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from time import time_ns
+
+import numpy as np
+from numpy.typing import NDArray
+
+from policy_broker.recording.backlog import Backlog, Drop, Ledger
+from policy_broker.recording.chunks import Chunk, pack_head, pack_record
+from policy_broker.sessions.agents import MAX_REMEMBERED_AGENTS
+from policy_broker.sessions.turn import Acted, Answer
+from policy_broker_client.recordings.format import Kind
+from policy_broker_client.spec import ActionSpec
+from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
+from policy_broker_client.wire.limits import MAX_LAYOUTS_PER_BEHAVIOR
+from policy_broker_client.wire.observations import Layout, Observed
+
+_NAN = np.float32("nan").tobytes()
+
+
+class _Track:
+    """The records of one policy session that are of one kind, which is nearly always all of them."""
+
+    def __init__(self, backlog: Backlog, kind: Kind, number: int, player: int, team: int, step: int) -> None:
+        self.step = step
+        self._backlog = backlog
+        self._kind = kind
+        self._number, self._player, self._team = number, player, team
+        self._mask_width = sum(kind.branches)
+        self._extras = [(name, math.prod(shape)) for name, shape in kind.extras.items()]
+        self._tensors = [(index, kind.png[index]) for index, shape in enumerate(kind.sensors) if len(shape) > 1]
+        # Leaves out compressed images, which are measured one by one.
+        floats = sum(math.prod(shape) for shape, png in zip(kind.sensors, kind.png, strict=True) if not png)
+        self._row_bytes = 36 + 4 * floats + self._mask_width + 8 * kind.continuous + 8 * len(kind.branches)
+
+    def add(self, answer: Answer, after_gap: bytes = b"") -> None:
+        """The answer has one `Observed`, with no errors."""
+        records, observed, count = answer.records, answer.observed[0], len(answer.records)
+        step, self.step = self.step, self.step + 1
+        size = count * self._row_bytes
+        tensors: list[bytes | list[bytes]] = []
+        for (index, png), values in zip(self._tensors, observed.tensors, strict=True) if self._tensors else ():
+            if png:
+                tensors.append(messages := [record.observations[index] for record in records])
+                size += sum(map(len, messages)) + 48 * count
+            else:
+                tensors.append(values.tobytes())
+        models, extras = self._by_place(answer)
+        chunk = Chunk(
+            pack_head(self._number, step, time_ns() // 1000, self._player, self._team, count),
+            b"".join(
+                [pack_record(r.id, r.reward, r.group_id, r.group_reward, r.done, r.max_step_reached) for r in records]
+            ),
+            after_gap or bytes(count),
+            self._masks(records) if self._mask_width else b"",
+            observed.vectors.tobytes(),
+            tensors,
+            models,
+            answer.continuous.tobytes(),
+            answer.discrete.tobytes(),
+            extras,
+        )
+        self._backlog.add(self._kind, chunk, count, size)
+
+    def close(self) -> None:
+        self._backlog.close_track(self._kind, self._number)
+
+    def _masks(self, records: Sequence[AgentRecord]) -> bytes:
+        """An empty mask allows everything. So does one of a wrong length, whose action is an idle one."""
+        width = self._mask_width
+        nothing = bytes(width)
+        return b"".join([mask if len(mask := record.action_mask) == width else nothing for record in records])
+
+    def _by_place(self, answer: Answer) -> tuple[list[str], list[bytes]]:
+        count = len(answer.live)
+        if len(answer.acted) == 1 and not answer.idle:
+            acted = answer.acted[0]
+            return [acted.model] * count, [_extra(acted.extras, name, count, width) for name, width in self._extras]
+        models = np.full(count, "", np.object_)
+        tables = [np.full((count, width), np.nan, np.float32) for _, width in self._extras]
+        for acted in answer.acted:
+            places = np.asarray(acted.places, np.intp)
+            models[places] = acted.model
+            for (name, width), table in zip(self._extras, tables, strict=True) if acted.extras else ():
+                table[places] = np.ndarray(
+                    (len(places), width), np.float32, _extra(acted.extras, name, len(places), width)
+                )
+        if idle := list(answer.idle):
+            models[idle] = ""
+            for table in tables:
+                table[idle] = np.nan
+        return models.tolist(), [table.tobytes() for table in tables]
+
+
+def _extra(extras: Mapping[str, NDArray[np.generic]], name: str, count: int, width: int) -> bytes:
+    """An output of this name but of another size is something else, and counts as absent."""
+    values = extras.get(name)
+    if values is None or values.size != count * width:
+        return _NAN * (count * width)
+    return values.astype(np.float32, copy=False).tobytes()
+
+
+class SessionTracks:
+    def __init__(
+        self,
+        backlog: Backlog,
+        ledger: Ledger,
+        numbers: Iterator[int],
+        session: tuple[int, str, int],
+        *,
+        mid_run: bool,
+    ) -> None:
+        self._backlog, self._ledger, self._numbers = backlog, ledger, numbers
+        self._player, self._behavior, self._team = session
+        # A track that begins at 1 lacks its start.
+        self._first_step = int(mid_run)
+        self._tracks: dict[Kind, _Track] = {}
+        # While every record has gone to one track: that track, and the layout that leads to it.
+        self._only: _Track | None = None
+        self._layout: Layout | None = None
+        # From then on: where each agent's latest record went. Agents that are not listed were last in `_only`.
+        self._homes: dict[int, _Track | None] = {}
+
+    def append(self, answer: Answer) -> None:
+        try:
+            first = answer.observed[0]
+            if self._only and first.layout is self._layout and len(answer.observed) == 1 and not first.errors:
+                self._only.add(answer)
+            elif answer.actions is None:
+                self._ledger.dropped(Drop.UNKNOWN_ACTIONS, len(answer.records), f"no model fits {self._behavior}")
+            else:
+                self._divide(answer, answer.actions)
+        except Exception:
+            self.skip(answer.records)
+
+    def skip(self, records: Sequence[AgentRecord]) -> None:
+        self._break_off()
+        self._ledger.dropped(Drop.INTERNAL_ERROR, len(records), "the broker failed")
+
+    def close(self) -> None:
+        for track in self._tracks.values():
+            track.close()
+
+    def _break_off(self) -> None:
+        self._first_step = 1
+        for track in self._tracks.values():
+            track.step += 1
+
+    def _divide(self, answer: Answer, actions: ActionSpec) -> None:
+        """For the first step, and for a session with several kinds of agent or with unreadable observations."""
+        is_first = not self._tracks and not self._homes
+        destinations: list[_Track | None] = [None] * len(answer.records)
+        shares: list[tuple[_Track, Observed, list[int]]] = []
+        for observed in answer.observed:
+            if observed.errors:
+                self._ledger.dropped(Drop.UNREADABLE_OBSERVATION, len(observed.errors), min(observed.errors.values()))
+            if indices := [index for index in range(len(observed.rows)) if index not in observed.errors]:
+                track = self._track_for(observed.layout, actions)
+                shares.append((track, observed, indices))
+                for index in indices:
+                    destinations[observed.rows[index]] = track
+        if is_first and len(shares) == 1 and all(destinations):
+            self._only, self._layout = shares[0][0], shares[0][1].layout
+            self._only.add(answer)
+            return
+        self._layout = None
+        after_gap = []
+        for record, destination in zip(answer.records, destinations, strict=True):
+            after_gap.append(self._homes.get(record.id, self._only or destination) is not destination)
+            self._homes[record.id] = destination
+        for track, observed, indices in shares:
+            track.add(_share(answer, observed, indices), bytes([after_gap[observed.rows[index]] for index in indices]))
+        if len(self._homes) > MAX_REMEMBERED_AGENTS:
+            self._homes = {}
+            self._break_off()
+
+    def _track_for(self, layout: Layout, actions: ActionSpec) -> _Track:
+        png = tuple(sensor.compressed for sensor in layout.sensors)
+        kind = Kind(self._behavior, layout.shapes, png, actions.continuous, actions.branches)
+        track = self._tracks.pop(kind, None)
+        if track is None:
+            if len(self._tracks) >= MAX_LAYOUTS_PER_BEHAVIOR:
+                self._tracks.pop(next(iter(self._tracks))).close()
+            track = _Track(self._backlog, kind, next(self._numbers), self._player, self._team, self._first_step)
+        self._tracks[kind] = track
+        return track
+
+
+def _share(answer: Answer, observed: Observed, indices: list[int]) -> Answer:
+    """The answer as if only these members of `observed` had been in the step."""
+    if len(indices) == len(answer.records):
+        return answer
+    rows = [observed.rows[index] for index in indices]
+    place_of = {row: place for place, row in enumerate(answer.live)}
+    live = [position for position, row in enumerate(rows) if row in place_of]
+    places = [place_of[rows[position]] for position in live]
+    renumbered = {old: new for new, old in enumerate(places)}
+    acted = []
+    for run in answer.acted:
+        if kept := [index for index, place in enumerate(run.places) if place in renumbered]:
+            extras = {name: values[kept] for name, values in run.extras.items()}
+            acted.append(Acted(run.model, [renumbered[run.places[index]] for index in kept], extras))
+    tensors = [tensor[indices] for tensor in observed.tensors]
+    return replace(
+        answer,
+        records=[answer.records[row] for row in rows],
+        observed=[Observed(observed.layout, range(len(rows)), observed.vectors[indices], tensors, {})],
+        live=live,
+        continuous=answer.continuous[places],
+        discrete=answer.discrete[places],
+        acted=acted,
+        idle={renumbered[place] for place in answer.idle if place in renumbered},
+    )
