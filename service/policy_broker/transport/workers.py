@@ -41,6 +41,10 @@ class _Process:
     # When each unanswered question was asked. It is not repeated, so a stuck worker's pipe never fills.
     asked: dict[Topic, float] = field(default_factory=dict)
 
+    def cause(self) -> str:
+        code = self.popen.returncode
+        return self.failure or (f"it was killed by signal {-code}" if code < 0 else f"its exit status was {code}")
+
 
 class Supervisor:
     """Stands where a lone Worker would. It never imports Torch."""
@@ -150,11 +154,13 @@ class Supervisor:
         """Keeps one place filled."""
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            born = monotonic()
             if process:
+                born = monotonic()
                 self._follow(process)
-            if monotonic() - born > STEADY_SECONDS:
-                pause = _FIRST_PAUSE_SECONDS
+                if monotonic() - born > STEADY_SECONDS:
+                    pause = _FIRST_PAUSE_SECONDS
+                if self._started and not self._stopping:
+                    logs.warning("worker_died", worker=process.number, cause=process.cause(), next_try_seconds=pause)
             with self._changed:
                 if self._changed.wait_for(lambda: self._stopping or self._start_failure, pause):
                     return
@@ -174,17 +180,14 @@ class Supervisor:
                 with self._changed:
                     self._take(process, topic, answer)
                     self._changed.notify_all()
-        code = process.popen.wait()
-        cause = process.failure or (f"it was killed by signal {-code}" if code < 0 else f"its exit status was {code}")
+        process.popen.wait()
         with self._changed:
             self._processes.remove(process)
             self._metrics.retire(process.number)
             process.pipe.close()
             if not self._started:
-                failure = process.failure or f"worker {process.number} ended as it started: {cause}"
+                failure = process.failure or f"worker {process.number} ended as it started: {process.cause()}"
                 self._start_failure = self._start_failure or failure
-            elif not self._stopping:
-                logs.warning("worker_died", worker=process.number, cause=cause)
             self._changed.notify_all()
 
     def _take(self, process: _Process, topic: Topic, answer: Any) -> None:

@@ -60,6 +60,8 @@ class Relay:
             yield port
         finally:
             self._stopping.set()
+            for player in self._players.copy().values():
+                player.stop_holding()
             server.stop(_FINISH_SECONDS).wait()
             sweeper.join()
             self._release(self._players.copy(), "shutdown")

@@ -35,7 +35,7 @@ _GOODBYE = UnityMessageProto(header=HeaderProto(status=STATUS_GOODBYE)).Serializ
 
 
 class Uplink:
-    """Takes one call at a time, as Unity makes them. Only `close` may come from another thread."""
+    """Takes one call at a time, as Unity makes them. Only `stop_holding` and `close` may come from another thread."""
 
     def __init__(self, number: int, specs: Specs, brokers: Brokers, wait: float) -> None:
         self.number = number
@@ -95,8 +95,12 @@ class Uplink:
             self._search, self._idle_steps, self._next_reminder = None, 0, 0.0
         return reply
 
+    def stop_holding(self) -> None:
+        """No new connection is made, so a held call gets idle actions."""
+        self._closed.set()
+
     def close(self) -> None:
-        """Says goodbye, so that the broker need not wait for the player to return. A held call gets idle actions."""
+        """Says goodbye, so that the broker need not wait for the player to return."""
         with self._connecting:
             self._closed.set()
             connection, self._connection = self._connection, None
@@ -136,8 +140,6 @@ class Uplink:
         return reply
 
     def _deliver(self, request: bytes, timeout: float) -> bytes:
-        # A broker knows a player without a hello by its connection, and gives no sign that it is a new one.
-        self._owes_brains |= not self.specs.hello and not self._connection
         deadline = monotonic() + timeout
         try:
             return self._call(self._complete(request), self._sequence, timeout)
@@ -148,7 +150,8 @@ class Uplink:
         return self._call(self._complete(request), self._sequence, deadline - monotonic())
 
     def _complete(self, request: bytes) -> bytes:
-        return self.specs.with_brains(request) if self._owes_brains else request
+        # A broker adopts a player that has no hello, and gives no sign that it has just done so.
+        return self.specs.with_brains(request) if self._owes_brains or not self.specs.hello else request
 
     def _resume(self, sequence: int, timeout: float) -> None:
         self._owes_brains = True

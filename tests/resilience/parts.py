@@ -1,0 +1,165 @@
+"""A real relay, a network that can be broken, and a crowd of players."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from support.behaviors import ACTIONS, BALL, MEMORY, point
+from support.broker import environment, eventually
+from support.playing import connect, decide, record
+
+RELAY = [sys.executable, "-m", "policy_broker_client", "relay"]
+
+
+class RunningRelay:
+    def __init__(self, *brokers, flags=(), env=None, port=0):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._log = Path(self._scratch.name, "relay.log")
+        command = [*RELAY, "--port", port, *flags, *(f"--to={broker.address}" for broker in brokers)]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(list(map(str, command)), env=environment(**env or {}), stderr=log)
+        eventually(lambda: "event=ready" in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        self.port = int(re.search(r"event=ready address=\S*:(\d+)", self.log)[1])
+        self.address = f"127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        log = self.log
+        print(log)
+        assert "Traceback" not in log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+
+def relay_error(*flags, env=None):
+    command = [*RELAY, *map(str, flags)]
+    result = subprocess.run(command, env=environment(**env or {}), capture_output=True, text=True, timeout=30)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+class Cable:
+    """Carries TCP to `broker`, which may be swapped. While that is None, it hangs up on every caller."""
+
+    def __init__(self, broker):
+        self.broker = broker
+        self.lose_replies = False
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._ends = []
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _hang_up(self._listener)
+        self.plug_into(None)
+
+    def plug_into(self, broker):
+        """Cuts the open connections."""
+        ends, self._ends = self._ends, []
+        self.broker = broker
+        _hang_up(*ends)
+        self.lose_replies = False
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                if not (broker := self.broker):
+                    near.close()
+                    continue
+                far = socket.create_connection(("127.0.0.1", broker.port))
+                self._ends += [near, far]
+                for source, sink in (near, far), (far, near):
+                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                    threading.Thread(target=self._carry, args=(source, sink, source is far), daemon=True).start()
+
+    def _carry(self, source, sink, replies):
+        losing = False
+        with suppress(OSError):
+            while data := source.recv(65536):
+                losing = losing or (replies and self.lose_replies and source in self._ends)
+                if not losing:
+                    sink.sendall(data)
+        _hang_up(source, sink)
+
+
+def _hang_up(*sockets):
+    for each in sockets:
+        with suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+        each.close()
+
+
+@contextmanager
+def frozen(pid):
+    """Its sockets stay open and silent, like those of a machine that has lost power."""
+    process = psutil.Process(pid)
+    process.send_signal(signal.SIGSTOP)
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def remember(player, *seeds):
+    """One agent of the behavior that has memory takes a step for each seed."""
+    return [decide(player, MEMORY, record(0, point(seed)))[0] for seed in seeds]
+
+
+class Crowd:
+    """Players that step until the block ends, half of them with no pause. One that Unity would quit raises there."""
+
+    def __init__(self, target, size, seconds=150):
+        self.steps = [0] * size
+        self.idle = 0
+        self._stack = ExitStack()
+        self._deadline = time.monotonic() + seconds
+        players = [self._stack.enter_context(connect(target, ACTIONS)) for _ in range(size)]
+        pool = self._stack.enter_context(ThreadPoolExecutor(size))
+        self._games = [pool.submit(self._play, index, player) for index, player in enumerate(players)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._deadline = 0
+        self._stack.close()
+        assert not self.failures()
+
+    def failures(self):
+        return [game.exception() for game in self._games if game.done() and game.exception()]
+
+    def see_everyone_step(self):
+        before = self.steps.copy()
+        eventually(lambda: self.failures() or all(now > then + 1 for now, then in zip(self.steps, before, strict=True)))
+        assert not self.failures()
+
+    def _play(self, index, player):
+        observation = record(0, point(index))
+        while time.monotonic() < self._deadline:
+            self.idle += decide(player, BALL, observation) == [[0, 0]]
+            self.steps[index] += 1
+            if index % 2:
+                time.sleep(0.01 * index)
