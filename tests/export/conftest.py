@@ -22,7 +22,9 @@ def models(cases, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def broker(models):
-    with RunningBroker("--models", models, "--seed", 1) as running:
+    with RunningBroker(
+        "--models", models, "--seed", 1, config={"behaviors": {"Sb3Ppo": {"deterministic": True}}}
+    ) as running:
         assert running.status()["refused_models"] == []
         yield running
 

@@ -20,6 +20,8 @@ from torch import nn
 
 from export.zoo import CHOICE, LOPSIDED, VECTOR, Wanderer, pixels, tianshou_forward
 from policy_broker_client.export import ExportError, export_policy
+from policy_broker_client.export.normalization import Normalization
+from policy_broker_client.export.observations import Observer
 from policy_broker_client.spec import ActionSpec
 
 TWO_ACTIONS = {"sensors": [(5,)], "actions": ActionSpec(2)}
@@ -92,6 +94,19 @@ def test_a_channels_last_pixel_policy_gets_unitys_image(tmp_path):
     np.testing.assert_allclose(outputs["logits"], tianshou_forward(policy, pixels(image)).logits, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("shape", "sensor"),
+    [((84, 60, 3), (3, 84, 60)), ((3, 84, 60), (3, 84, 60)), ((8, 5, 5), (8, 5, 5)), ((5, 5, 8), (8, 5, 5))],
+)
+def test_an_images_channels_are_found(shape, sensor):
+    assert Observer(shape, None, Normalization()).sensors == [sensor]
+
+
+def test_observations_with_canonical_names_keep_their_order():
+    space = Dict({f"obs_{index}": Box(0, 1, (index + 1,)) for index in range(12)})
+    assert Observer(space, None, Normalization()).sensors == [(index + 1,) for index in range(12)]
+
+
 def test_normalized_pixels_and_state_dependent_exploration(tmp_path):
     env = VecNormalize(DummyVecEnv([lambda: Wanderer(Box(0, 255, (6, 5, 3), np.uint8), LOPSIDED)]))
     settings = {"n_steps": 16, "batch_size": 16, "n_epochs": 1, "policy_kwargs": {"squash_output": True}}
@@ -152,6 +167,8 @@ REFUSALS = {
     "no observation space": (nn.Linear(5, 2), {"actions": ActionSpec(2)}),
     "not a list of shapes": (nn.Linear(5, 2), TWO_ACTIONS | {"sensors": [5]}),
     "do not fill exactly": (contrary(), {"sensors": [(2,), (2,)]}),
+    r"the sensors \[\(3, 2\)\] do not": (contrary(), {"observation_space": (2, 3), "sensors": [(3, 2)]}),
+    r"Avoid len\(\)": (Function(lambda x: x.view(len(x), -1)[:, :2]), TWO_ACTIONS),
     "only a Box": (contrary(), {"observation_space": Discrete(5)}),
     "knows its own actions": (contrary(), TWO_ACTIONS),
     "Cannot read a normalizer": (contrary(), {"normalizer": (0, 1)}),

@@ -7,7 +7,10 @@ from scipy import stats
 from tianshou.data import Batch
 
 from export.zoo import DISCRETE, NAMES, tianshou_forward
+from policy_broker_client.player.communicator import Communicator
+from policy_broker_client.player.observations import vector
 from policy_broker_client.spec import ActionSpec
+from policy_broker_client.stubs.communicator_objects.unity_pb2 import AgentInfoProto
 
 
 def named(readings):
@@ -31,6 +34,17 @@ def test_gives_the_actions_of_its_own_library(cases, client, name, rows):
         seen.append(np.hstack([outputs[key] for key in sorted(outputs)]))
         np.testing.assert_allclose(seen[-1], expected.reshape(rows, -1), rtol=1e-4, atol=1e-4)
     assert rows == 1 or len(np.unique(np.vstack(seen), axis=0)) > 1, "a policy that never varies shows nothing"
+
+
+def test_a_players_sensors_fill_one_flat_observation(cases, broker):
+    readings = cases["Sb3Ppo"].readings(12, np.random.default_rng(0))
+    with Communicator(broker.address, timeout=30) as player:
+        player.subscribe("Sb3Ppo?team=0", ActionSpec(continuous=2))
+        for agent, sensors in enumerate(zip(*readings, strict=True)):
+            player.put_observations("Sb3Ppo?team=0", AgentInfoProto(id=agent, observations=map(vector, sensors)))
+        player.decide_batch()
+        actions = [player.get_actions("Sb3Ppo?team=0", agent).continuous for agent in range(12)]
+    np.testing.assert_allclose(actions, cases["Sb3Ppo"].act(readings, None)[0], atol=1e-4)
 
 
 def random_masks(rows, random):
@@ -76,7 +90,7 @@ def test_a_gaussian_is_sampled_and_then_mapped(cases, client):
     act = torch.tensor(outputs["act"])
     assert stats.kstest(((act - dist.mean) / dist.stddev).flatten(), "norm").pvalue > 1e-6
     np.testing.assert_allclose(outputs["continuous_actions"], case.policy.policy.map_action(act), atol=1e-5)
-    np.testing.assert_allclose(outputs["log_prob"][:, 0], dist.log_prob(act), atol=1e-4)
+    np.testing.assert_allclose(outputs["log_prob"], dist.log_prob(act), atol=1e-4)
     np.testing.assert_allclose(outputs["value_estimate"], case.policy.critic(normalized).detach(), atol=1e-5)
 
 
@@ -89,18 +103,20 @@ def test_a_categorical_is_sampled_among_the_allowed_actions(cases, client):
     outputs = client.act("DiscretePpo", inputs, further_outputs=["log_prob"])
     counts = np.bincount(outputs["discrete_actions"][:, 0], minlength=4)
     assert stats.chisquare(counts[odds > 0], 4000 * odds[odds > 0]).pvalue > 1e-6
-    np.testing.assert_allclose(outputs["log_prob"], np.log(odds[outputs["discrete_actions"]]), atol=1e-5)
+    np.testing.assert_allclose(outputs["log_prob"], np.log(odds[outputs["discrete_actions"][:, 0]]), atol=1e-5)
 
 
 def test_sb3_agrees_with_the_log_prob_and_value_of_a_sample(cases, client):
     model = cases["Sb3Ppo"].policy
     readings = cases["Sb3Ppo"].readings(64, np.random.default_rng(0))
-    outputs = client.act("Sb3Ppo", named(readings), further_outputs=["act", "log_prob", "value_estimate"])
+    outputs = client.act(
+        "Sb3Ppo", named(readings), further_outputs=["act", "log_prob", "value_estimate"], deterministic=False
+    )
     observation = torch.tensor(model.get_vec_normalize_env().normalize_obs(np.hstack(readings)))
     with torch.no_grad():
         value, log_prob, _ = model.policy.evaluate_actions(observation, torch.tensor(outputs["act"]))
     np.testing.assert_allclose(outputs["value_estimate"], value, atol=1e-4)
-    np.testing.assert_allclose(outputs["log_prob"][:, 0], log_prob, atol=1e-4)
+    np.testing.assert_allclose(outputs["log_prob"], log_prob, atol=1e-4)
 
 
 def test_sb3_sac_corrects_its_log_prob_for_tanh(cases, client):
@@ -111,7 +127,7 @@ def test_sb3_sac_corrects_its_log_prob_for_tanh(cases, client):
         mean, log_std, _ = actor.get_action_dist_params(torch.tensor(observation))
         expected = actor.action_dist.proba_distribution(mean, log_std).log_prob(torch.tensor(outputs["act"]))
     assert unsaturated.sum() > 50
-    np.testing.assert_allclose(outputs["log_prob"][unsaturated, 0], expected[unsaturated], atol=1e-3)
+    np.testing.assert_allclose(outputs["log_prob"][unsaturated], expected[unsaturated], atol=1e-3)
 
 
 def test_a_policy_that_evaluates_deterministically_does_so_in_a_sampling_broker(cases, client):
@@ -123,8 +139,8 @@ def test_a_policy_that_evaluates_deterministically_does_so_in_a_sampling_broker(
 def test_a_module_is_listed_and_its_own_output_passes_through(cases, client):
     (model,) = client.behaviors()["Hybrid"]
     assert (model.observations, model.actions) == ({"obs_0": (3,), "obs_1": (5, 4)}, ActionSpec(2, (3, 2)))
-    assert (model.memory_size, model.further_outputs["mood"]) == (6, (1,))
+    assert (model.memory_size, model.further_outputs["mood"]) == (6, ())
     inputs = named(cases["Hybrid"].readings(3, np.random.default_rng(0)))
     outputs = client.act("Hybrid", inputs, further_outputs=["mood", "mean"])
     assert outputs.model == model.name
-    np.testing.assert_allclose(outputs["mood"][:, 0], outputs["mean"].sum(1), atol=1e-5)
+    np.testing.assert_allclose(outputs["mood"], outputs["mean"].sum(1), atol=1e-5)

@@ -1,6 +1,5 @@
 """BrokerPolicy's results against the real policies', one batch protocol at a time."""
 
-import os
 import shutil
 
 import numpy as np
@@ -174,7 +173,7 @@ def test_an_unknown_behavior_is_named(client):
 
 def serve(source, behavior, models, client):
     before = client.behaviors().get(behavior)
-    os.replace(shutil.copyfile(source, models / ".incoming"), models / f"{behavior}.onnx")  # noqa: PTH105
+    shutil.copyfile(source, models / ".incoming").replace(models / f"{behavior}.onnx")
     eventually(lambda: client.behaviors().get(behavior) != before)
 
 

@@ -164,10 +164,10 @@ def _details(outputs: ActResult, actions: ActionSpec, space: spaces.Space[Any]) 
         fields[further_names.FRACTIONS] = Batch(
             taus=fields[further_names.FRACTIONS],
             tau_hats=fields.pop(further_names.TAU_HATS),
-            entropies=fields.pop(further_names.ENTROPIES).flatten(),
+            entropies=fields.pop(further_names.ENTROPIES),
         )
     if names.LOG_PROB in fields:
-        fields[names.LOG_PROB] = fields[names.LOG_PROB].reshape(len(fields[names.LOG_PROB]), -1).sum(1, keepdim=True)
+        fields[names.LOG_PROB] = fields[names.LOG_PROB].reshape(len(fields[names.LOG_PROB]), -1)
     logits = fields.pop(further_names.DIST_LOGITS, fields.get(names.LOGITS) if names.LOG_PROB in fields else None)
     if not actions.branches and names.MEAN in fields and names.STD in fields:
         mean, std = fields[names.LOGITS] = fields.pop(names.MEAN), fields.pop(names.STD)

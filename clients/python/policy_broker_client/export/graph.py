@@ -11,7 +11,7 @@ from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.export.errors import ExportError
 from policy_broker_client.export.observations import Observer
-from policy_broker_client.export.source import Proposal, Source, rows
+from policy_broker_client.export.source import Proposal, Source
 from policy_broker_client.spec import Shape
 
 CONTRACT_VERSION = 3
@@ -68,8 +68,7 @@ class ServableGraph(torch.nn.Module):
             outputs[names.LOG_PROB] = continuous[names.LOG_PROB] + discrete[names.LOG_PROB]
         if proposal.memory is not None:
             outputs[names.RECURRENT_OUT] = proposal.memory.unsqueeze(1)
-        further = {name: rows(output) if output.dim() == 1 else output for name, output in proposal.further.items()}
-        return outputs | further
+        return outputs | proposal.further
 
     def _continuous_outputs(self, proposal: Proposal, mean: Tensor) -> dict[str, Tensor]:
         outputs = {}
@@ -84,7 +83,7 @@ class ServableGraph(torch.nn.Module):
             if proposal.squash_epsilon is not None:
                 mode, act = mode.tanh(), act.tanh()
                 log_density = log_density - (1 - act * act + proposal.squash_epsilon).log()
-            outputs = {names.MEAN: mean, names.STD: proposal.std, names.LOG_PROB: log_density.sum(1, keepdim=True)}
+            outputs = {names.MEAN: mean, names.STD: proposal.std, names.LOG_PROB: log_density.sum(1)}
         actions = self.source.map_action(act)
         return outputs | {
             names.CONTINUOUS_ACTIONS: actions,
@@ -101,7 +100,7 @@ class ServableGraph(torch.nn.Module):
             logits = [scores.log_softmax(1) for scores in masked]
             chosen = [_multinomial(branch) for branch in logits] if self.source.sampled else best
             picked = [branch.gather(1, index) for branch, index in zip(logits, chosen, strict=True)]
-            outputs = {names.LOG_PROB: sum(picked[1:], picked[0]), further_names.DIST_LOGITS: torch.cat(logits, 1)}
+            outputs = {names.LOG_PROB: torch.cat(picked, 1).sum(1), further_names.DIST_LOGITS: torch.cat(logits, 1)}
             outputs[names.LOGITS] = outputs[further_names.DIST_LOGITS]  # Unless the policy has logits of its own.
         return outputs | {
             names.DISCRETE_ACTIONS: torch.cat(chosen, 1),

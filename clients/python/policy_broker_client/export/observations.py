@@ -140,20 +140,25 @@ def _plan_part(key: Key, space: Any, sensors: tuple[Shape, ...] | None, statisti
         raise ExportError(f"{label} is {space}; only a Box, or a Dict of Boxes, can be fed from sensors.")
     bounds = getattr(space, "low", -np.inf), getattr(space, "high", np.inf)
     is_image = len(shape) == 3
-    if is_image and sensors and len(sensors[0]) == 3 and shape[1:] != shape[:2]:
-        channels_last = sensors[0][1:] == shape[:2]
-    else:
-        channels_last = is_image and shape[2] < shape[0]
+    channels_last = is_image and _is_channels_last(shape, sensors[0] if sensors else ())
     as_sent = _channels_first(shape) if channels_last else shape
     sensors = sensors or read_shapes([as_sent])
-    images_fit = not is_image or all(len(sensor) != 3 or sensor[1:] == as_sent[1:] for sensor in sensors)
-    if sum(map(math.prod, sensors)) != math.prod(shape) or not images_fit:
+    # Sensors of the observation's own rank are stacked on their first axis, so the others must agree.
+    axes_agree = all(len(sensor) != len(shape) or sensor[1:] == as_sent[1:] for sensor in sensors)
+    if sum(map(math.prod, sensors)) != math.prod(shape) or not axes_agree:
         raise ExportError(f"{label} has the shape {shape}, which the sensors {list(sensors)} do not fill exactly.")
     if statistics and statistics.mean.shape not in (shape, ()):
         raise ExportError(f"{label} has the shape {shape}, but its normalizer has {statistics.mean.shape}.")
     pixels = is_image and bool(np.all(bounds[0] == 0) and np.all(bounds[1] == PIXEL_MAX))
     pixels = pixels or (statistics is not None and statistics.of_pixels)
     return Part(key, shape, sensors, channels_last, pixels, bounds, statistics)
+
+
+def _is_channels_last(shape: Shape, sensor: Shape) -> bool:
+    """By the sensor's height and width; failing that by which axes make a square, or which end is smaller."""
+    if len(sensor) == 3:
+        return sensor[1:] != shape[1:]
+    return shape[1] != shape[2] and (shape[0] == shape[1] or shape[2] < shape[0])
 
 
 def _channels_first(shape: Shape) -> Shape:

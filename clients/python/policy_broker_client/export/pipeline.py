@@ -67,9 +67,9 @@ def export_policy(
             example, _ = observer.example(EXAMPLE_ROWS, np.random.default_rng(0))
             graph = ServableGraph(source, observer, [torch.tensor(sensor) for sensor in example])
             episodes = record_episodes(graph)
-        with explained("Torch cannot trace the policy", "Keep numpy, len() and branches on values out of its forward."):
+        with explained("Torch cannot trace the policy", "It needs plain Torch code with no branch on a value."):
             model = trace(graph)
-        with explained("The exported model cannot be verified", "Look for a fixed batch size or an unusual operator."):
+        with explained("The exported model cannot be verified", "Avoid len() and a bare squeeze() on a batch."):
             verify(model, graph, episodes)
     write_atomically(model, path)
     return path

@@ -38,10 +38,12 @@ class Proposal:
         elif isinstance(distribution, Categorical):
             self.scores = [*self.scores, *branches(distribution.logits)]
             self.scores_are_logits = True
-        elif sampled or distribution.support is None or distribution.support.is_discrete:
+        elif distribution.support is None or distribution.support.is_discrete:
+            raise ExportError(f"Cannot export {type(distribution).__name__} actions; use Discrete or MultiDiscrete.")
+        elif sampled:
             raise ExportError(
                 f"Cannot sample from a {type(distribution).__name__} distribution, only from Normal and Categorical. "
-                "For a continuous one, pass deterministic=True to export its mode."
+                "Pass deterministic=True to export its mode."
             )
         else:
             self.mean = rows(distribution.mode)

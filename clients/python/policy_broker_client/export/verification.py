@@ -149,7 +149,7 @@ def _close(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
     if found.dtype.kind != "f":
         return np.asarray(found == expected)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.isclose(found, expected, RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE + SCALE_TOLERANCE * scale)
+    return np.asarray(np.isclose(found, expected, RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE + SCALE_TOLERANCE * scale))
 
 
 def _run(evaluator: ReferenceEvaluator, inputs: Arrays) -> Arrays:
