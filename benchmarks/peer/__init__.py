@@ -1,0 +1,1 @@
+"""The alternative that the broker is measured against."""

@@ -1,0 +1,56 @@
+"""Takes turns between contenders, so that a slow spell of the machine falls on all of them alike."""
+
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.load import Crowd, Run
+from benchmarks.servers import Server, cpu_seconds, family
+from support.broker import RunningBroker
+
+
+class Effort(NamedTuple):
+    seconds: float
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The rate and the latencies are medians over the rounds. The shares are of one core, over all rounds."""
+
+    steps_per_second: float
+    p50_seconds: float
+    p99_seconds: float
+    cpu_seconds_per_decision: float
+    server_cpu_share: float
+    generator_cpu_share: float
+    rates_by_round: list[float]
+
+
+def alternate(contenders: list[tuple[Server | RunningBroker, Crowd]], effort: Effort) -> list[tuple[Timing, Run]]:
+    """Warms each up. Gives each one's figures, and all its rounds as one run."""
+    runs: list[list[Run]] = [[] for _ in contenders]
+    cpu = [0.0 for _ in contenders]
+    families = [family(server) for server, _ in contenders]
+    for _, crowd in contenders:
+        crowd.drive(effort.seconds / 2)
+    for _ in range(effort.rounds):
+        for index, (_, crowd) in enumerate(contenders):
+            before = cpu_seconds(families[index])
+            runs[index].append(crowd.drive(effort.seconds))
+            cpu[index] += cpu_seconds(families[index]) - before
+    return [_summarize(runs[i], cpu[i], crowd.script.scene.agents) for i, (_, crowd) in enumerate(contenders)]
+
+
+def _summarize(runs: list[Run], cpu: float, agents: int) -> tuple[Timing, Run]:
+    whole, rates = sum(runs, Run()), [run.rate for run in runs]
+    timing = Timing(
+        steps_per_second=median(rates),
+        p50_seconds=median(run.percentile(50) for run in runs),
+        p99_seconds=median(run.percentile(99) for run in runs),
+        cpu_seconds_per_decision=cpu / (len(whole.latencies) * agents),
+        server_cpu_share=cpu / whole.seconds,
+        generator_cpu_share=whole.generator_seconds / whole.seconds,
+        rates_by_round=rates,
+    )
+    return timing, whole
