@@ -7,6 +7,7 @@ not marked `after_gap`. So whatever loses a step, here or later, can never cause
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from time import time_ns
 
 import numpy as np
@@ -22,6 +23,8 @@ from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecor
 from policy_broker_client.wire.limits import MAX_LAYOUTS_PER_BEHAVIOR
 from policy_broker_client.wire.observations import Layout, Observed
 
+# What Python spends on a bytes object, and on each row beside its arrays.
+_MESSAGE_BYTES, _ROW_BYTES = 48, 36
 _NAN = np.float32("nan").tobytes()
 
 
@@ -35,23 +38,25 @@ class _Track:
         self._number, self._player, self._team = number, player, team
         self._mask_width = sum(kind.branches)
         self._extras = [(name, math.prod(shape)) for name, shape in kind.extras.items()]
+        self._widths = tuple(width for _, width in self._extras)
         self._tensors = [(index, kind.png[index]) for index, shape in enumerate(kind.sensors) if len(shape) > 1]
         # Leaves out compressed images, which are measured one by one.
         floats = sum(math.prod(shape) for shape, png in zip(kind.sensors, kind.png, strict=True) if not png)
-        self._row_bytes = 36 + 4 * floats + self._mask_width + 8 * kind.continuous + 8 * len(kind.branches)
+        self._row_bytes = _ROW_BYTES + 4 * floats + self._mask_width + 8 * kind.continuous + 8 * len(kind.branches)
 
     def add(self, answer: Answer, after_gap: bytes = b"") -> None:
         """The answer has one `Observed`, with no errors."""
         records, observed, count = answer.records, answer.observed[0], len(answer.records)
         step, self.step = self.step, self.step + 1
         size = count * self._row_bytes
-        tensors: list[bytes | list[bytes]] = []
-        for (index, png), values in zip(self._tensors, observed.tensors, strict=True) if self._tensors else ():
+        tensors: tuple[bytes | list[bytes], ...] = ()
+        for position, (index, png) in enumerate(self._tensors):
             if png:
-                tensors.append(messages := [record.observations[index] for record in records])
-                size += sum(map(len, messages)) + 48 * count
+                messages = [record.observations[index] for record in records]
+                tensors += (messages,)
+                size += sum(map(len, messages)) + _MESSAGE_BYTES * count
             else:
-                tensors.append(values.tobytes())
+                tensors += (observed.tensors[position].tobytes(),)
         models, extras = self._by_place(answer)
         chunk = Chunk(
             pack_head(self._number, step, time_ns() // 1000, self._player, self._team, count),
@@ -78,11 +83,13 @@ class _Track:
         nothing = bytes(width)
         return b"".join([mask if len(mask := record.action_mask) == width else nothing for record in records])
 
-    def _by_place(self, answer: Answer) -> tuple[list[str], list[bytes]]:
+    def _by_place(self, answer: Answer) -> tuple[Sequence[str], Sequence[bytes]]:
         count = len(answer.live)
         if len(answer.acted) == 1 and not answer.idle:
             acted = answer.acted[0]
-            return [acted.model] * count, [_extra(acted.extras, name, count, width) for name, width in self._extras]
+            if not acted.extras:
+                return _without_extras(acted.model, count, self._widths)
+            return (acted.model,) * count, tuple([_extra(acted.extras, name, count, n) for name, n in self._extras])
         models = np.full(count, "", np.object_)
         tables = [np.full((count, width), np.nan, np.float32) for _, width in self._extras]
         for acted in answer.acted:
@@ -97,6 +104,12 @@ class _Track:
             for table in tables:
                 table[idle] = np.nan
         return models.tolist(), [table.tobytes() for table in tables]
+
+
+@lru_cache(maxsize=64)
+def _without_extras(model: str, count: int, widths: tuple[int, ...]) -> tuple[Sequence[str], Sequence[bytes]]:
+    """The common case, shared between steps."""
+    return (model,) * count, tuple(_NAN * (count * width) for width in widths)
 
 
 def _extra(extras: Mapping[str, NDArray[np.generic]], name: str, count: int, width: int) -> bytes:
