@@ -8,10 +8,10 @@ import typer
 from typer import Argument, Option
 
 from benchmarks.comparison import compare_memory, compare_speed
-from benchmarks.operations import OPERATIONS
+from benchmarks.operations.catalog import OPERATIONS
 from benchmarks.peer.environment import peer_python
 from benchmarks.report import describe_run, memory_table, show, speed_table
-from benchmarks.rounds import Effort
+from benchmarks.rounds import LONGEST_TURN_SECONDS, Effort
 from benchmarks.servers import become_the_load
 from benchmarks.workloads import own_workloads, standard_workloads
 from policy_broker_client.errors import UserError
@@ -26,8 +26,7 @@ def bench(
     ] = None,
     operations: Annotated[bool, Option("--operations", help=f"Time these instead: {', '.join(OPERATIONS)}.")] = False,
     models: Annotated[Path | None, Option(exists=True, help="Compare on your own model, or folder of them.")] = None,
-    # gRPC drops a connection that leaves a ping unanswered for a minute, as one does while the others take turns.
-    seconds: Annotated[float, Option(min=0.01, max=20, help="The length of one server's turn.")] = 0.5,
+    seconds: Annotated[float, Option(min=0.01, max=LONGEST_TURN_SECONDS, help="One server's turn.")] = 0.5,
     rounds: Annotated[int, Option(min=1, max=100, help="Turns for each server. Figures are their medians.")] = 3,
     base_python: Annotated[Path | None, Option("--peer-python", help="A Python 3.10 to install the peer on.")] = None,
     json_file: Annotated[Path | None, Option("--json", help="Write every figure to this file.")] = None,

@@ -13,6 +13,8 @@ INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE = 4, 5
 DEFAULT_WINDOW, DEFAULT_FRAME_SIZE = 65535, 16384
 RECEIVE_WINDOW = 1 << 30
 PATIENCE_SECONDS = 60
+# Below the number of buffers that one system call takes.
+MAX_PARTS = 512
 
 # The length and the type share the first word.
 _FRAME_HEAD = struct.Struct(">IBI")
@@ -41,7 +43,7 @@ def grpc_message(payload: bytes) -> bytes:
     return struct.pack(">BI", 0, len(payload)) + payload
 
 
-def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
+def _frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
     return _FRAME_HEAD.pack(len(payload) << 8 | kind, flags, stream) + payload
 
 
@@ -66,18 +68,19 @@ class Connection:
         self._reply = b""
         self._received = b""
         settings = struct.pack(">HIHI", INITIAL_WINDOW_SIZE, RECEIVE_WINDOW, MAX_FRAME_SIZE, 1 << 22)
-        self.unsent: bytes | memoryview = (
-            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-            + _frame(SETTINGS, 0, 0, settings)
-            + _frame(WINDOW_UPDATE, 0, 0, (RECEIVE_WINDOW - DEFAULT_WINDOW).to_bytes(4))
-        )
+        # TLS has no gathering write.
+        self._send_parts = (lambda parts: self.socket.send(b"".join(parts))) if tls else self.socket.sendmsg
+        self.unsent: list[bytes | memoryview] = [
+            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+            _frame(SETTINGS, 0, 0, settings),
+            _frame(WINDOW_UPDATE, 0, 0, (RECEIVE_WINDOW - DEFAULT_WINDOW).to_bytes(4)),
+        ]
 
     def send(self, message: bytes) -> None:
         """Starts a call. `message` comes from `grpc_message`."""
         self._stream = stream = self._stream + 2
         self._body, self._reply, self._stream_window = message, b"", self._initial_window
-        headers = _frame(HEADERS, END_HEADERS, stream, self._headers if stream > 1 else self._first_headers)
-        self._write(headers + self._data_frames())
+        self._write(_frame(HEADERS, END_HEADERS, stream, self._headers if stream > 1 else self._first_headers))
 
     def receive(self) -> bytes | None:
         """Returns the reply, once it is whole."""
@@ -117,26 +120,28 @@ class Connection:
         return reply
 
     def flush(self) -> None:
+        unsent = self.unsent
         try:
-            while self.unsent:
-                sent = self.socket.send(self.unsent)
-                self.unsent = memoryview(self.unsent)[sent:] if sent < len(self.unsent) else b""
+            while unsent:
+                sent = self._send_parts(unsent[:MAX_PARTS])
+                while unsent and sent >= len(unsent[0]):
+                    sent -= len(unsent.pop(0))
+                if sent:
+                    unsent[0] = memoryview(unsent[0])[sent:]
         except _WOULD_BLOCK:
             pass
 
-    def _write(self, frames: bytes) -> None:
-        self.unsent = b"".join((self.unsent, frames)) if self.unsent else frames
-        self.flush()
-
-    def _data_frames(self) -> bytes:
-        frames = b""
+    def _write(self, frame: bytes = b"") -> None:
+        """Sends the frame, and after it as much of the request as flow control allows, which is never copied."""
+        if frame:
+            self.unsent.append(frame)
         while (size := min(len(self._body), self._window, self._stream_window, self._frame_size)) > 0:
             body, last = self._body, size == len(self._body)
             part, self._body = (body, b"") if last else (memoryview(body)[:size], memoryview(body)[size:])
-            frames += _frame(DATA, END_STREAM if last else 0, self._stream, part)
+            self.unsent += _FRAME_HEAD.pack(size << 8 | DATA, END_STREAM if last else 0, self._stream), part
             self._window -= size
             self._stream_window -= size
-        return frames
+        self.flush()
 
     def _finish(self, trailers: bytes) -> bytes:
         # A unary call that fails has no message, so the trailers need no decoding.
@@ -170,4 +175,4 @@ class Connection:
         elif kind == RST_STREAM and int.from_bytes(payload):
             raise LoadError(f"the server reset a call with HTTP/2 error {int.from_bytes(payload)}")
         if self._body:
-            self._write(self._data_frames())
+            self._write()

@@ -5,8 +5,9 @@ import random
 import select
 import ssl
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from time import perf_counter, process_time
 from typing import Self
 
@@ -41,6 +42,12 @@ class Run:
         return Run(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
+@cache
+def _epoll() -> "select.epoll":
+    """Made before any player's socket, because `select` takes only descriptors below 1,024."""
+    return select.epoll()
+
+
 class _Player:
     __slots__ = ("connection", "crowd", "due", "step", "writing")
 
@@ -59,6 +66,7 @@ class Crowd:
         self.script, self.period = script, period
         self.run = Run()
         self.players = []
+        _epoll()
         for number in range(players):
             connection = Connection(port, tls)
             self.players.append(_Player(self, connection, 37 * number % len(script.steps)))
@@ -74,8 +82,8 @@ class Crowd:
                 if failure is None:
                     player.connection.call(GOODBYE)
 
-    def drive(self, seconds: float) -> Run:
-        return drive([self], seconds)[0]
+    def drive(self, seconds: float, until: Callable[[], bool] = lambda: False) -> Run:
+        return drive([self], seconds, until)[0]
 
 
 def drive(crowds: Sequence[Crowd], seconds: float, until: Callable[[], bool] = lambda: False) -> list[Run]:
@@ -86,7 +94,8 @@ def drive(crowds: Sequence[Crowd], seconds: float, until: Callable[[], bool] = l
     players = {player.connection.socket.fileno(): player for crowd in crowds for player in crowd.players}
     for crowd in crowds:
         crowd.run = Run()
-    with select.epoll() as epoll:
+    epoll = _epoll()
+    with ExitStack() as registrations:
 
         def watch(descriptor: int, player: _Player) -> None:
             player.writing = not player.writing
@@ -95,6 +104,7 @@ def drive(crowds: Sequence[Crowd], seconds: float, until: Callable[[], bool] = l
         for descriptor, player in players.items():
             player.writing = False
             epoll.register(descriptor, select.EPOLLIN)
+            registrations.callback(epoll.unregister, descriptor)
         phases = random.Random(0)
         cpu_start, start = process_time(), perf_counter()
         end, next_check, last_reply, in_flight = start + seconds, start, start, 0
@@ -115,9 +125,10 @@ def drive(crowds: Sequence[Crowd], seconds: float, until: Callable[[], bool] = l
                     raise LoadError(f"the server gave no reply in {PATIENCE_SECONDS} s")
                 if now < end and until():
                     end = now
-            # epoll rounds its timeout up to a millisecond, so the last one before a step is due is spent polling.
-            timeout = max(waiting[0][0] - perf_counter() - 0.001, 0) if waiting else 0.1
-            for descriptor, _ in epoll.poll(timeout, 64):
+            if waiting:
+                # epoll would round this wait up to a millisecond, and so send paced steps late.
+                select.select([epoll], [], [], max(waiting[0][0] - perf_counter(), 0))
+            for descriptor, _ in epoll.poll(0 if waiting else 0.1, 64):
                 player = players[descriptor]
                 connection = player.connection
                 reply = connection.receive()

@@ -33,6 +33,10 @@ def duration(seconds: float) -> str:
     return f"{value:.3g} {unit}" if abs(value) < 100 else f"{value:.0f} {unit}"
 
 
+def verdict(met: bool) -> str:
+    return "yes" if met else "NO"
+
+
 def speed_table(results: Sequence[Speed]) -> Table:
     head = ["Workload", "Peer steps/s", "Broker steps/s", "Ratio", "Target", "Met", "p50", "p99"]
     head += ["CPU/decision", "Peer's", "Floor steps/s", "Broker CPU", "Load CPU"]
@@ -43,7 +47,7 @@ def speed_table(results: Sequence[Speed]) -> Table:
             f"{result.broker.steps_per_second:,.0f}",
             f"{result.ratio:.2f}x",
             f"{result.target:g}x",
-            "yes" if result.met else "NO",
+            verdict(result.met),
             duration(result.broker.p50_seconds),
             duration(result.broker.p99_seconds),
             duration(result.broker.cpu_seconds_per_decision),
@@ -65,7 +69,7 @@ def memory_table(results: Sequence[Memory]) -> Table:
             f"{result.broker_bytes / 1e6:,.0f} MB",
             f"{result.ratio:.2f}",
             f"{result.target:g} or less",
-            "yes" if result.met else "NO",
+            verdict(result.met),
         ]
         for result in results
     ]

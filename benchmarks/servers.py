@@ -6,16 +6,18 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
+from subprocess import PIPE
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import psutil
 
 from benchmarks.scene import Scene
 from policy_broker_client.errors import UserError
-from support.broker import RunningBroker, environment, eventually, free_port
+from support.broker import RunningBroker, environment, eventually, free_port, run_cli
 
 HERE = Path(__file__).parent
 
@@ -58,19 +60,20 @@ def start_broker(scenes: Iterable[Scene], *flags: object, workers: int = 1) -> R
 
 
 @contextmanager
-def listening(*command: object) -> Iterator[Server]:
+def listening(*command: object, beside_load: bool = False) -> Iterator[Server]:
     """Runs a server whose last argument is its port."""
-    port = free_port()
-    with on_server_cores():
-        process = subprocess.Popen([*map(str, command), str(port)], stdin=subprocess.PIPE, env=environment())
+    port, log = free_port(), TemporaryFile()  # noqa: SIM115 (closed with the process)
+    with nullcontext() if beside_load else on_server_cores():
+        process = subprocess.Popen([*map(str, command), str(port)], stdin=PIPE, stderr=log, env=environment())
 
     def answers() -> bool:
         if process.poll() is not None:
-            raise UserError(f"`{' '.join(process.args)}` exited with status {process.returncode}")
+            log.seek(0)
+            raise UserError(f"`{' '.join(process.args)}` stopped: {log.read().decode(errors='replace').strip()[-300:]}")
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    with process:
+    with log, process:
         try:
             eventually(answers, timeout=120)
             yield Server(process, port)
@@ -84,6 +87,13 @@ def running_peer(python: Path, scene: Scene) -> AbstractContextManager[Server]:
 
 def running_floor() -> AbstractContextManager[Server]:
     return listening(sys.executable, HERE / "floor.py")
+
+
+def run_command(*arguments: object, **variables: str) -> subprocess.CompletedProcess:
+    result = run_cli(*arguments, env=variables, timeout=600)
+    if result.returncode:
+        raise UserError(f"`policy-broker {arguments[0]}` failed: {result.stderr.strip()[-300:]}")
+    return result
 
 
 def family(server: Server | RunningBroker) -> list[psutil.Process]:

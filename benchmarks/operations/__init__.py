@@ -1,1 +1,1 @@
-OPERATIONS = {}
+"""Timings of everything else that users call. Each function gives one table."""

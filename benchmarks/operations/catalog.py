@@ -1,0 +1,15 @@
+from benchmarks.operations import commands, neighbours, paths, recording, scale
+
+OPERATIONS = {
+    "paced": scale.paced_players,
+    "scrape": scale.scrape,
+    "large-step": scale.large_step,
+    "heavy-neighbour": neighbours.beside_a_camera_model,
+    "model-load": neighbours.during_model_loads,
+    "relay-tls": paths.relay_and_tls,
+    "act": paths.act,
+    "recording": recording.recording_cost,
+    "dataset": recording.dataset,
+    "start-up": commands.start_up,
+    "commands": commands.help_and_status,
+}
