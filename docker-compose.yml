@@ -29,7 +29,7 @@ services:
         read_only: true
         bind:
           create_host_path: false # a misspelt folder is an error, not an empty folder
-    # Calls in flight get about 12 s, and recordings are closed after that. The health check is the image's.
+    # Up to 12 s for calls in flight, and 10 s for recordings. The health check is in the image.
     stop_grace_period: 30s
 
   prometheus:

@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from policy_broker_client.status import fetch_status
 
 READY = re.compile(r"event=ready address=\S*:(\d+) metrics=\S*:(\d+)")
@@ -69,10 +71,12 @@ def check(container: Container, log: Path) -> None:
         print(played.stdout)
         expect("a player plays 500 steps", played.returncode == 0)
         expect("no idle action and no warning", not re.search("level=(warn|error)", log.read_text()), log.read_text())
+        # Sent to any of buildah's processes, the signal would reach the broker as SIGKILL.
+        (innermost,) = [each for each in psutil.Process(broker.pid).children(recursive=True) if not each.children()]
+        innermost.terminate()
+        expect("SIGTERM drains it", broker.wait(60) == 0 and "event=stopped" in log.read_text(), log.read_text())
     finally:
         broker.terminate()
-        broker.wait(60)
-    expect("SIGTERM drains it", "event=stopped" in log.read_text(), log.read_text())
     expect("the health check then fails", not container.is_healthy(metrics_port))
 
 

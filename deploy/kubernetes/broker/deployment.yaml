@@ -13,7 +13,7 @@ spec:
       # Otherwise the Service would set POLICY_BROKER_PORT=tcp://..., which the broker reads as its --port.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # The drain below, about 12 s for calls in flight, and time to close recordings.
+      # The drain below, up to 12 s for calls in flight, and 10 s for recordings.
       terminationGracePeriodSeconds: 40
       securityContext:
         runAsNonRoot: true

@@ -27,7 +27,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 60
           resources:
-            requests: {cpu: 100m, memory: 64Mi}
+            requests: {cpu: 100m, memory: 96Mi}
             limits: {memory: 512Mi}
           securityContext:
             allowPrivilegeEscalation: false
@@ -38,7 +38,7 @@ spec:
             - {name: secrets, mountPath: /secrets, readOnly: true}
       containers:
         # A simulated player. Put your build's image here, with the arguments
-        # [-batchmode, -nographics, --mlagents-port, "5004"].
+        # [-batchmode, -nographics, --mlagents-port, "5004"]. Add runAsUser if that image runs as root.
         - name: game
           image: policy-broker
           args: [play, --to, "localhost:5004", --seconds, "600"]

@@ -1,0 +1,116 @@
+# For `promtool test rules`. `_` is a minute with no sample.
+rule_files:
+  - ../../deploy/prometheus/alerts.yml
+
+tests:
+  - name: a healthy, busy broker raises nothing, whatever went wrong long ago
+    interval: 1m
+    input_series:
+      - {series: 'up{job="policy-broker", instance="a"}', values: 1x20}
+      - {series: 'up{job="something-else", instance="b"}', values: 0x20}
+      - {series: 'policy_broker_fallback_actions_total{instance="a", behavior="Ball", reason="no_model"}', values: 7x20}
+      - {series: 'policy_broker_model_loads_total{instance="a", result="loaded"}', values: 1+1x20}
+      - {series: 'policy_broker_model_loads_total{instance="a", result="failed"}', values: 2x20}
+      - {series: 'policy_broker_recording_dropped_records_total{instance="a", reason="queue_full"}', values: 3x20}
+      - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="0.02"}', values: 0+995x20}
+      - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="0.05"}', values: 0+1000x20}
+      - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="+Inf"}', values: 0+1000x20}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 15m, exp_samples: []}
+
+  - name: a broker that has just started raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'up{job="policy-broker", instance="a"}', values: 1x20}
+      - {series: 'policy_broker_model_loads_total{instance="a", result="loaded"}', values: 3x20}
+      - {series: 'policy_broker_model_loads_total{instance="a", result="failed"}', values: 0x20}
+      - {series: 'policy_broker_recording_dropped_records_total{instance="a", reason="queue_full"}', values: 0x20}
+      - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="0.05"}', values: 0x20}
+      - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="+Inf"}', values: 0x20}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 2m, exp_samples: []}
+      - {expr: ALERTS, eval_time: 15m, exp_samples: []}
+
+  - name: a restart is not an outage, but staying down is
+    interval: 1m
+    input_series:
+      - {series: 'up{job="policy-broker", instance="a"}', values: 1 0 1 1 0 0 0}
+      - {series: 'up{job="policy-broker", instance="b"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: PolicyBrokerDown, eval_time: 1m}
+      - {alertname: PolicyBrokerDown, eval_time: 2m}
+      - alertname: PolicyBrokerDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: policy-broker, instance: a}
+            exp_annotations: {summary: a has been unreachable for a minute.}
+
+  - name: no broker is left to scrape
+    interval: 1m
+    input_series:
+      - {series: 'up{job="policy-broker", instance="a"}', values: 1 1 stale}
+    alert_rule_test:
+      - alertname: PolicyBrokerDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: policy-broker}
+            exp_annotations: {summary: Every broker has been unreachable for a minute.}
+
+  - name: the very first fallback fires and clears, and so does the next
+    interval: 1m
+    input_series:
+      - series: 'policy_broker_fallback_actions_total{instance="a", behavior="Ball", reason="no_model"}'
+        values: _x10 1x9 2x10
+    alert_rule_test:
+      - {alertname: PolicyBrokerFallbackActions, eval_time: 9m}
+      - &fallback
+        alertname: PolicyBrokerFallbackActions
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, behavior: Ball, reason: no_model}
+            exp_annotations: {summary: Agents of Ball got idle actions (no_model). See policy-broker status.}
+      - {alertname: PolicyBrokerFallbackActions, eval_time: 16m}
+      - {<<: *fallback, eval_time: 21m}
+      - {alertname: PolicyBrokerFallbackActions, eval_time: 26m}
+
+  - name: a model refused before the first scrape, and one refused later
+    interval: 1m
+    input_series:
+      - {series: 'policy_broker_model_loads_total{instance="a", result="failed"}', values: 1x9 2x10}
+    alert_rule_test:
+      - &refused
+        alertname: PolicyBrokerModelLoadFailed
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a refused a model file. See policy-broker status.}
+      - {alertname: PolicyBrokerModelLoadFailed, eval_time: 8m}
+      - {<<: *refused, eval_time: 11m}
+
+  - name: slow steps fire only when they last
+    interval: 1m
+    input_series:
+      - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="0.02"}', values: 0+980x20}
+      - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="0.05"}', values: 0+1000x20}
+      - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="+Inf"}', values: 0+1000x20}
+    alert_rule_test:
+      - {alertname: PolicyBrokerSlowSteps, eval_time: 4m}
+      - alertname: PolicyBrokerSlowSteps
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: Over 1% of the steps on a take more than 20 ms.}
+
+  - name: dropped records fire from the first one
+    interval: 1m
+    input_series:
+      - {series: 'policy_broker_recording_dropped_records_total{instance="a", reason="queue_full"}', values: _x5 4x9 9x5}
+    alert_rule_test:
+      - &dropped
+        alertname: PolicyBrokerRecordsDropped
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, reason: queue_full}
+            exp_annotations: {summary: a left records out of its recording (queue_full).}
+      - {alertname: PolicyBrokerRecordsDropped, eval_time: 12m}
+      - {<<: *dropped, eval_time: 16m}

@@ -1,0 +1,146 @@
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import trustme
+import yaml
+
+from support.broker import COMMAND, RunningBroker, environment, eventually, free_port, run_cli
+
+# The first release with sidecars on by default.
+KUBERNETES = "1.29"
+# For calls in flight, and then for recordings.
+SECONDS_TO_STOP = 22
+
+
+@pytest.fixture(scope="module")
+def manifests(tool):
+    documents = yaml.safe_load_all(tool("kustomize", "build", "deploy/kubernetes"))
+    return {(document["kind"], document["metadata"]["name"]): document for document in documents}
+
+
+@pytest.fixture(scope="module")
+def broker_pod(manifests):
+    return manifests["Deployment", "policy-broker"]["spec"]["template"]
+
+
+@pytest.fixture(scope="module")
+def game_pod(manifests):
+    return manifests["Job", "game"]["spec"]["template"]
+
+
+def variables(container):
+    return {variable["name"]: variable["value"] for variable in container.get("env", ())}
+
+
+def secret_files(pod, container):
+    """The Secret and the key behind each path that the container sees."""
+    (volume,) = [volume for volume in pod["spec"]["volumes"] if "projected" in volume]
+    (mount,) = [mount for mount in container["volumeMounts"] if mount["name"] == volume["name"]]
+    secrets = [source["secret"] for source in volume["projected"]["sources"]]
+    return {
+        Path(mount["mountPath"], item["path"]): (secret["name"], item["key"])
+        for secret in secrets
+        for item in secret["items"]
+    }
+
+
+def test_every_manifest_fits_its_schema(manifests):
+    kinds = {kind for kind, _ in manifests}
+    assert kinds == {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget", "Job"}
+    for manifest in manifests.values():
+        kubernetes_validate.validate(manifest, KUBERNETES, strict=True)
+
+
+@pytest.mark.parametrize("mistake", [{"readynessProbe": {}}, {"args": "serve"}])
+def test_the_schema_check_can_fail(manifests, mistake):
+    deployment = copy.deepcopy(manifests["Deployment", "policy-broker"])
+    deployment["spec"]["template"]["spec"]["containers"][0] |= mistake
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(deployment, KUBERNETES, strict=True)
+
+
+def test_selectors_find_the_brokers_and_not_the_game(manifests, broker_pod, game_pod):
+    selectors = [manifest["spec"]["selector"] for manifest in manifests.values() if "selector" in manifest["spec"]]
+    assert len(selectors) == 4
+    for selector in selectors:
+        labels = selector.get("matchLabels", selector).items()
+        assert labels <= broker_pod["metadata"]["labels"].items()
+        assert not labels <= game_pod.get("metadata", {}).get("labels", {}).items()
+    target = manifests["HorizontalPodAutoscaler", "policy-broker"]["spec"]["scaleTargetRef"]
+    assert (target["kind"], target["name"]) in manifests
+
+
+def test_the_commands_are_accepted_and_meet(manifests, broker_pod, game_pod, parse, image_variables, repository):
+    (broker,) = broker_pod["spec"]["containers"]
+    settings = parse(broker["args"], image_variables | variables(broker))
+    assert not settings.allow_unauthenticated
+    assert 0 < settings.drain_seconds < broker_pod["spec"]["terminationGracePeriodSeconds"] - SECONDS_TO_STOP
+    ports = {port["name"]: port["containerPort"] for port in broker["ports"]}
+
+    (port,) = manifests["Service", "policy-broker"]["spec"]["ports"]
+    assert ports[port["targetPort"]] == settings.port
+    (relay,) = game_pod["spec"]["initContainers"]
+    options = parse(relay["args"], {})
+    assert options["to"] == [f"policy-broker:{port['port']}"]
+    (game,) = game_pod["spec"]["containers"]
+    assert parse(game["args"], {})["to"] == f"localhost:{options['port']}"
+
+    token, tls = ("policy-broker-token", "token"), "policy-broker-tls"
+    assert secret_files(game_pod, relay) == {options["token_file"]: token, options["ca_file"]: (tls, "ca.crt")}
+    assert secret_files(broker_pod, broker) == {
+        settings.token_file: token,
+        settings.tls_cert: (tls, "tls.crt"),
+        settings.tls_key: (tls, "tls.key"),
+    }
+
+    (port,) = manifests["Service", "policy-broker-pods"]["spec"]["ports"]
+    assert ports[port["targetPort"]] == settings.metrics_port
+    assert f"_{port['name']}._tcp.policy-broker-pods." in (repository / "deploy/prometheus/kubernetes.yml").read_text()
+
+
+def test_the_service_does_not_overwrite_the_port_setting(broker_pod, game_pod):
+    """Kubernetes would set POLICY_BROKER_PORT=tcp://... in every pod, after the Service's name."""
+    assert broker_pod["spec"]["enableServiceLinks"] is game_pod["spec"]["enableServiceLinks"] is False
+
+
+def test_the_game_plays_as_soon_as_its_sidecar_has_started(broker_pod, game_pod, tmp_path):
+    """The containers' own commands and probes, with this machine's addresses and paths."""
+    (server,), (relay,), (game,) = (
+        broker_pod["spec"]["containers"],
+        game_pod["spec"]["initContainers"],
+        game_pod["spec"]["containers"],
+    )
+    assert relay["restartPolicy"] == "Always"
+    (tmp_path / "token").write_text("a-token-for-this-test\n")
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(tmp_path / "ca.crt")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
+    certificate.private_key_pem.write_to_path(tmp_path / "tls.key")
+    relay_port = str(free_port())
+
+    def local(words):
+        return [word.replace("/secrets", str(tmp_path)).replace("5004", relay_port) for word in words]
+
+    def has_started():
+        _, *probe = local(relay["startupProbe"]["exec"]["command"])
+        return subprocess.run([sys.executable, *probe], capture_output=True).returncode == 0
+
+    with RunningBroker(*local(server["args"][1:])) as broker:
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            assert broker.get(server[probe]["httpGet"]["path"])[0] == 200
+        assert not has_started()
+        arguments = [*local(relay["args"]), "--port", relay_port]
+        arguments[arguments.index("--to") + 1] = broker.address
+        with subprocess.Popen([*COMMAND, *arguments], env=environment()) as sidecar:
+            try:
+                eventually(has_started)
+                played = run_cli(*local(game["args"]), "--steps", 10)
+            finally:
+                sidecar.terminate()
+        assert played.returncode == 0, played.stderr
+        assert broker.metric("decisions_total") > 0

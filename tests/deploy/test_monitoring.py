@@ -1,0 +1,159 @@
+"""A real Prometheus, with the shipped rules, scrapes a real broker that has busy players and a few troubles."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from policy_broker.analytics.metrics import Metrics
+from policy_broker.analytics.session_report import Fallback
+from policy_broker.settings import BUNDLED_POLICIES
+from policy_broker_client.spec import ActionSpec
+from policy_broker_client.wire.side_channels import Aggregation
+from support.broker import COMMAND, RunningBroker, environment, eventually, free_port
+from support.playing import connect, decide, record
+
+EVENTS = ("environment_initialized", "behavior_initialized", "remote_policy_initialized")
+
+
+@contextmanager
+def in_background(command, log):
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(command, env=environment(), stdout=output, stderr=output) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def broker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("broker")
+    models = shutil.copytree(BUNDLED_POLICIES, folder / "models")
+    (models / "Broken.onnx").write_text("not a model")
+    with RunningBroker("--models", models, "--record", folder / "recording", "--workers", 2) as broker:
+        play = [*COMMAND, "play", "--to", broker.address, "--seconds", "120"]
+        with (
+            in_background(play, folder / "play.log"),
+            connect(broker, {"Stranger?team=0": ActionSpec(continuous=1)}) as stranger,
+        ):
+            stranger.report_statistic('Gold "spent"\n', -5, Aggregation.SUM)
+            decide(stranger, "Stranger?team=0", record(0, [0.5]))
+            eventually(lambda: broker.metric("episode_return_count") and len(broker.samples("game_statistic_last")) > 1)
+            yield broker
+
+
+@pytest.fixture(scope="module")
+def query(broker, program, repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    configuration = yaml.safe_load((repository / "deploy/prometheus/prometheus.yml").read_text())
+    configuration["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    configuration["rule_files"] = [str(repository / "deploy/prometheus" / name) for name in configuration["rule_files"]]
+    configuration["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{broker.metrics_port}"]}]
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(configuration))
+    port = free_port()
+
+    def ask(expression):
+        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            connection.request("GET", f"/api/v1/query?{urlencode({'query': expression})}")
+            answer = json.load(connection.getresponse())
+        assert answer["status"] == "success", answer
+        return [(series["metric"], float(series["value"][1])) for series in answer["data"]["result"]]
+
+    def has_history():
+        with suppress(ConnectionError, json.JSONDecodeError):  # it is still starting
+            return ask("sum_over_time(up[1m]) >= 3")
+
+    command = [
+        program("prometheus"),
+        f"--config.file={folder / 'prometheus.yml'}",
+        f"--storage.tsdb.path={folder / 'data'}",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ]
+    with in_background(command, folder / "prometheus.log"):
+        eventually(has_history, timeout=90)
+        yield ask
+
+
+@pytest.fixture(scope="module")
+def manual(repository):
+    return (repository / "docs/metrics.md").read_text(encoding="utf-8")
+
+
+def names_in(text):
+    return set(re.findall(r"`(\w+)`", text))
+
+
+def test_promtool_has_no_complaint(broker, tool):
+    assert tool("promtool", "check", "metrics", stdin=broker.get("/metrics")[1]) == ""
+
+
+def test_prometheus_holds_the_three_events(query):
+    assert query("sum(policy_broker_environment_initialized_total)") == [({}, 2)]
+    trained = query('policy_broker_behavior_initialized_total{trainer_type="ppo"}')
+    assert {labels["behavior"] for labels, _ in trained} == {"Balance", "Corridor", "MaskedGrid"}
+    ((labels, count),) = query('policy_broker_remote_policy_initialized_total{behavior="Stranger"}')
+    assert (labels["observation_shapes"], labels["continuous_actions"], count) == ("1", "1", 1)
+
+
+def test_every_panel_has_data_with_the_labels_that_it_shows(query, dashboard, dashboard_queries):
+    legends = {
+        panel["title"]: panel["targets"][0].get("legendFormat", "")
+        for panel in dashboard["panels"]
+        if "targets" in panel
+    }
+    for title, expression in dashboard_queries(60).items():
+        results = query(expression)
+        assert results, title
+        assert all(math.isfinite(value) for _, value in results), (title, results)
+        assert any(value != 0 for _, value in results), (title, results)
+        grouped = re.match(r"(?:sum by \((.*?)\))?", expression)[1] or ""
+        shown = set(re.findall(r"\w+", f"{legends[title]} {grouped}")) - {"le"}
+        assert all(shown <= labels.keys() for labels, _ in results), (title, results)
+
+
+def test_troubles_from_before_the_first_scrape_raise_alerts(query):
+    def firing():
+        return {labels["alertname"] for labels, _ in query('ALERTS{alertstate="firing"}')}
+
+    eventually(lambda: len(firing()) >= 2)
+    assert firing() == {"PolicyBrokerFallbackActions", "PolicyBrokerModelLoadFailed"}
+
+
+def test_the_rules_read_metrics_that_exist(broker, repository):
+    used = set(re.findall(r"policy_broker_\w+", (repository / "deploy/prometheus/alerts.yml").read_text()))
+    exported = set(re.findall(r"policy_broker_\w+", broker.get("/metrics")[1]))
+    assert used <= exported
+
+
+def test_the_manual_lists_exactly_the_metrics_and_labels(broker, manual):
+    rows = re.findall(r"^\| `(\w+)` \| (counter|gauge|summary|histogram) \|(.*?)\|", manual, re.MULTILINE)
+    documented = {f"policy_broker_{name}": (kind, names_in(labels)) for name, kind, labels in rows}
+    # A metric that nothing has counted yet shows no labels.
+    declared = {metric._name: set(metric._labelnames) for metric in Metrics().registry._collector_to_names}
+    exported = {}
+    for family in text_string_to_metric_families(broker.get("/metrics")[1]):
+        labels = {label for sample in family.samples for label in sample.labels} - {"le"}
+        name = family.name + ("_total" if family.type == "counter" else "")
+        exported[name] = (family.type, labels if family.samples else declared[family.name])
+    assert documented == exported
+
+
+def test_the_manual_lists_the_fallback_reasons_and_the_fields_of_status(broker, manual):
+    sections = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", manual, re.MULTILINE | re.DOTALL))
+    assert set(re.findall(r"^\| `(\w+)`", sections["Fallback reasons"], re.MULTILINE)) == set(Fallback)
+    status = broker.status()
+    player = status["players"][0]
+    fields = {*status, *status["models"][0], *status["refused_models"][0], *player, *player["behaviors"][0]}
+    assert fields <= names_in(sections["/status"])
+    assert {event["event"] for event in status["events"]} == set(EVENTS) <= names_in(sections["The three events"])

@@ -1,0 +1,74 @@
+"""Prometheus's configuration, and the arithmetic of the alerts and the dashboard on made-up series."""
+
+import pytest
+import yaml
+
+BY_MODEL = '{behavior="Ball", model="m"}'
+
+
+@pytest.mark.parametrize("name", ["prometheus.yml", "kubernetes.yml"])
+def test_the_configuration_is_valid_and_finds_the_rules(tool, name):
+    assert "1 rule files found" in tool("promtool", "check", "config", f"deploy/prometheus/{name}")
+
+
+def test_alerts_fire_and_stay_quiet(tool, repository):
+    tool("promtool", "test", "rules", "tests/deploy/alert_cases.yml")
+    (group,) = yaml.safe_load((repository / "deploy/prometheus/alerts.yml").read_text())["groups"]
+    cases = yaml.safe_load((repository / "tests/deploy/alert_cases.yml").read_text())["tests"]
+    checks = [check for case in cases for check in case.get("alert_rule_test", ())]
+    fired = {check["alertname"] for check in checks if "exp_alerts" in check}
+    assert fired == {rule["alert"] for rule in group["rules"]}
+
+
+@pytest.fixture
+def expect_panel(tool, dashboard_queries, tmp_path):
+    """Series have one sample a minute. The panel is read at minute 4, and looks back to minute 2."""
+
+    def expect(title, series, labels, value):
+        inputs = [{"series": f"policy_broker_{name}", "values": values} for name, values in series.items()]
+        samples = [] if value is None else [{"labels": labels, "value": value}]
+        check = {"expr": dashboard_queries(120)[title], "eval_time": "4m", "exp_samples": samples}
+        case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+        (tmp_path / "case.yml").write_text(yaml.safe_dump({"tests": [case]}))
+        tool("promtool", "test", "rules", tmp_path / "case.yml")
+
+    return expect
+
+
+@pytest.mark.parametrize(
+    ("sums", "counts", "mean"),
+    [
+        pytest.param("0 10 20 30 40", "0 5 10 15 20", 2, id="rising"),
+        pytest.param("0 50 100 90 70", "0 5 10 15 20", -3, id="falling"),
+        pytest.param("_ _ _ _ -6", "_ _ _ _ 1", -6, id="first episode"),
+        pytest.param("0 50 100 -4 -8", "0 5 10 1 2", -4, id="restart"),
+        pytest.param("0 50 100 -4 -80", "0 5 10 1 20", -4, id="restart, and the count has caught up"),
+        pytest.param("0 50 100 100 100", "0 5 10 10 10", None, id="no episode ended"),
+    ],
+)
+def test_means_survive_negative_values_and_restarts(expect_panel, sums, counts, mean):
+    returns = {f"episode_return_sum{BY_MODEL}": sums, f"episode_return_count{BY_MODEL}": counts}
+    expect_panel("Return by model", returns, BY_MODEL, mean)
+    labels = '{key="Score", aggregation="average"}'
+    statistics = {f"game_statistic_sum{labels}": sums, f"game_statistic_count{labels}": counts}
+    expect_panel("Averaged statistics", statistics, '{key="Score"}', mean)
+
+
+def test_returns_are_weighted_by_episodes_across_brokers(expect_panel):
+    series = {}
+    for instance, sums, counts in (("a", "0 0 0 0 30", "0 0 0 0 3"), ("b", "_ _ _ _ -10", "_ _ _ _ 1")):
+        labels = f'{{behavior="Ball", model="m", instance="{instance}"}}'
+        series |= {f"episode_return_sum{labels}": sums, f"episode_return_count{labels}": counts}
+    expect_panel("Return by model", series, BY_MODEL, 5)
+
+
+def test_a_summed_statistic_may_fall(expect_panel):
+    labels = '{key="Gold", aggregation="sum"}'
+    series = {f"game_statistic_sum{labels}": "0 500 900 800 660", f"game_statistic_count{labels}": "0 1 2 3 4"}
+    expect_panel("Summed statistics per second", series, '{key="Gold"}', -2)
+
+
+@pytest.mark.parametrize(("counts", "per_second"), [("_ _ _ 60 60", 0.5), ("0 60 120 180 240", 1), ("9 9 9 9 9", 0)])
+def test_fallbacks_show_from_the_first_one(expect_panel, counts, per_second):
+    labels = '{behavior="Ball", reason="no_model"}'
+    expect_panel("Fallback actions per second", {f"fallback_actions_total{labels}": counts}, labels, per_second)
