@@ -52,7 +52,7 @@ class Oracle:
         self.actions = ActionSpec(outputs[self._continuous].size if self._continuous else 0, branches)
 
     def act(self, observations, allowed, memory):
-        """Takes an [N, ...] array a sensor and a state, or None, an agent. Gives continuous, discrete and new states."""
+        """Takes an [N, ...] array a sensor, and a state or None an agent. Gives continuous, discrete and states."""
         continuous, discrete, states = [], [], []
         for row, state in enumerate(memory):
             mask = None if allowed is None else allowed[row]

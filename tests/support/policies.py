@@ -3,7 +3,9 @@
 import numpy as np
 
 from policy_broker.inference.batch import Batch
+from policy_broker.models.loading import load_model
 from policy_broker_client.spec import BehaviorSpec
+from support.oracle import open_session
 
 
 def random_observations(random, sensors, rows):
@@ -50,3 +52,26 @@ def assert_agrees(model, oracle, rows, steps=3):
         np.testing.assert_allclose(decisions.continuous, continuous, atol=1e-4, rtol=0)
         np.testing.assert_array_equal(decisions.discrete, discrete, strict=True)
         memory = decisions.memory
+
+
+def bind(model, *, deterministic=True, extras=()):
+    """For the caller that the model was made for, whose sensors are its inputs in order."""
+    spec = BehaviorSpec(tuple(model.facts.observations.values()), None)
+    return model.bind(spec, deterministic=deterministic, extras=frozenset(extras))
+
+
+def assert_result_agrees(graph, path, rows=5):
+    """The graph's output `result` is what ONNX Runtime gives for the same batch."""
+    graph.output("continuous_actions", graph.Flatten(graph.inputs[0].name))
+    model = load_model(graph.save(path))
+    random = np.random.default_rng(0)
+    feeds = {
+        name: random.normal(size=(rows, *shape)).astype(np.float32) for name, shape in model.facts.observations.items()
+    }
+    (expected,) = open_session(graph.model()).run(["result"], feeds)
+    originals = {name: array.copy() for name, array in feeds.items()}
+    batch = model.read_tensors(feeds)[1]
+    vectors = batch.vectors.copy()
+    result = bind(model, extras=["result"]).run(batch).extras["result"]
+    np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4, strict=True)
+    np.testing.assert_equal((feeds, batch.vectors), (originals, vectors))

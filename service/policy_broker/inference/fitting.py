@@ -65,12 +65,14 @@ def fit_sensors(observations: Mapping[str, Shape], sensors: tuple[Shape, ...]) -
             (expected,) = observations.get(names.VECTOR_OBSERVATION, (0,))
             if expected != sum(widths):
                 raise MisfitError(
-                    f"{names.VECTOR_OBSERVATION}: the model takes [{expected}], but the vector sensors give [{sum(widths)}]"
+                    f"{names.VECTOR_OBSERVATION}: the model takes [{expected}], "
+                    f"but the vector sensors give [{sum(widths)}]"
                 )
             spare = [place for place in filled if not widths[place] and place not in places.values()]
         if spare:
             raise MisfitError(
-                f"{names.observation(spare[0])}: the model has no input for this sensor, which gives {list(sensors[spare[0]])}; "
+                f"{names.observation(spare[0])}: the model has no input for this sensor, "
+                f"which gives {list(sensors[spare[0]])}; "
                 f"it takes {describe_shapes(inputs)}"
             )
     tensor_places = [place for place, shape in enumerate(sensors) if len(shape) != 1]
@@ -119,8 +121,8 @@ def fit_actions(contract: Contract, wanted: ActionSpec | None) -> ActionSpec:
     if wanted is None:
         if not contract.knows_branches:
             raise MisfitError(
-                f"{names.DISCRETE_ACTIONS}: the model does not say how its {own.branches[0]} actions divide into branches, "
-                "and neither does the caller; restart the player, so that it sends its action spec"
+                f"{names.DISCRETE_ACTIONS}: the model does not say how its {own.branches[0]} actions divide into "
+                "branches, and neither does the caller; restart the player, so that it sends its action spec"
             )
         return own
     if wanted.continuous != own.continuous:

@@ -32,7 +32,7 @@ def read_batch(contract: Contract, tensors: Tensors) -> Batch:
             f"{unknown[0][:80]!r}: the model has no such input; it takes {describe_shapes(facts.observations)}"
         )
     for name, shape in facts.observations.items():
-        if name not in tensors and math.prod(shape):
+        if name not in tensors and 0 not in shape:
             raise MisfitError(f"{name}: the model takes {list(shape)} for each agent, but the tensor is missing")
     rows = next(
         (len(tensors[name]) for name in (*facts.observations, *tensors) if name in tensors and tensors[name].ndim), 0
@@ -52,7 +52,7 @@ def read_batch(contract: Contract, tensors: Tensors) -> Batch:
             raise MisfitError(f"{name}: the model takes numbers, but the tensor holds {tensor.dtype}")
         # A double too large for float32 becomes infinite, and its row is marked as faulty.
         with np.errstate(over="ignore"):
-            return np.require(tensor, np.float32, "WA")
+            return np.require(tensor, np.float32, ["W", "A"])
 
     sensors = [read(name, facts.observations[name]) for name in wire_order(facts.observations) if name]
     vectors = np.concatenate([np.zeros((rows, 0), np.float32), *(sensor for sensor in sensors if sensor.ndim == 2)], 1)

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from policy_broker.inference.batch import Batch, Decisions, Fault, Floats
@@ -46,6 +47,8 @@ class ProgramPolicy:
         self._extra_shapes = {name: contract.facts.extras[name] for name in extras}
 
     def run(self, batch: Batch) -> Decisions:
+        # Applies Torch's thread count to the calling thread. Without it, oneDNN starts a team for each gRPC thread.
+        torch.get_num_threads()
         if self._arrangement is not None:
             batch = self._arrangement.apply(batch)
         rows = len(batch.vectors)
@@ -101,7 +104,7 @@ class ProgramPolicy:
                 faults = _marked(faults, is_legal, Fault.INVALID_OUTPUT)
                 discrete = np.where(is_legal[:, None], discrete, 0).astype(np.int64)
             if allowed is not None and np.count_nonzero(has_choice := branches.has_choice(allowed)) < has_choice.size:
-                faults = _marked(faults, has_choice.all(1), Fault.ALL_MASKED)
+                faults = _marked(faults, np.asarray(has_choice.all(1)), Fault.ALL_MASKED)
             if self._remembers_actions:
                 taken = discrete.astype(np.float32)
                 memory = taken if memory is None else np.concatenate((memory, taken), 1)

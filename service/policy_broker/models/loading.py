@@ -28,7 +28,7 @@ _OTHER_FORMATS = {
 }
 _LONGEST_REASON = 400
 # oneDNN keeps generated code for each layer at each batch size, in one cache for the process and one for each thread.
-_CACHE_CAPACITIES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "512", "LRU_CACHE_CAPACITY": "32"}
+_CACHE_CAPACITIES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "16"}
 
 
 def prepare_torch(device: str) -> str:
@@ -55,6 +55,8 @@ def prepare_torch(device: str) -> str:
 
 def load_model(path: Path, *, device: str = "cpu", seed: int | None = None, allow_pt2: bool = False) -> Model:
     """Raises ModelRefusedError and nothing else, whatever the file holds."""
+    # Applies Torch's thread count to the calling thread.
+    torch.get_num_threads()
     try:
         target = torch.device(device)
         contract = _lower(_open(path, allow_pt2), target)

@@ -46,6 +46,9 @@ _DRAWS: dict[str, Callable[..., Tensor]] = {
 _RANDOM_IN_TRAINING = ("dropout", "lstm", "gru", "rnn_", "scaled_dot_product")
 
 
+_STATEFUL = "it changes its own state; export it after eval(), with its memory in recurrent_in and recurrent_out"
+
+
 class ArchiveSource:
     format = "torch.export archive"
 
@@ -53,9 +56,7 @@ class ArchiveSource:
         exported = torch.export.load(path)
         signature = exported.graph_signature
         if any(output.kind.name != "USER_OUTPUT" for output in signature.output_specs):
-            raise ModelRefusedError(
-                "it changes its own state or its inputs; keep memory in recurrent_in and recurrent_out"
-            )
+            raise ModelRefusedError(_STATEFUL)
         if exported.call_spec.out_spec.type is not dict or len(exported.call_spec.out_spec.context) != len(
             signature.output_specs
         ):
@@ -80,8 +81,13 @@ class ArchiveSource:
     def trace(self, tracer: Tracer, feeds: Mapping[str, Value]) -> dict[str, Value]:
         if tracer.batch_sizes != (1,) and any(None not in declared.shape for declared in self.inputs.values()):
             raise ModelRefusedError("it was exported for a fixed batch size")
-        arguments = [feeds[argument] if isinstance(argument, str) else argument for argument in self._arguments]
+        # A module may write to its inputs, and the batch is not its own.
+        arguments = [tracer.add("copy", feeds[part]) if isinstance(part, str) else part for part in self._arguments]
+        weights = [part for part in self._arguments if isinstance(part, Tensor)]
+        originals = [weight.clone() for weight in weights]
         results = tracer.add("call", *arguments, function=self._module.forward)
+        if not all(map(torch.equal, weights, originals)):
+            raise ModelRefusedError(_STATEFUL)
         return without_duplicates(
             {name: tracer.add("pick", results, index) for index, name in enumerate(self._output_names)}
         )
@@ -95,6 +101,8 @@ def _draw_from_noise(module: torch.fx.GraphModule) -> None:
     for node in graph.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             name = node.target.overloadpacket.__name__
+            if name == "dropout" and all(node.args[1:]):
+                raise ModelRefusedError("it was exported in training mode; call eval() first")
             if name in _DRAWS:
                 node.target, node.args = _DRAWS[name], (noise, *node.args)
             elif not any(part in name for part in _RANDOM_IN_TRAINING):

@@ -131,7 +131,7 @@ def _flattened_images(tracer: Tracer, value: Value) -> Value | None:
 def _mean_along_last_axis(value: Value) -> Value | None:
     """What the value is the mean of."""
     match value:
-        case Value("ReduceMean", (x, Value(number=int(axis)))) if x.is_last_axis(axis) and value.rank == x.rank:
+        case Value("ReduceMean", (x, axes)) if axes.number in (-1, x.rank - 1) and value.rank == x.rank:
             return x
     return None
 
@@ -168,7 +168,7 @@ def _lstm_step(tracer: Tracer, value: Value) -> Value | None:
                 tracer.add("pick", tracer.add("lstm_layer", weights, recurrences, biases), part) for part in (0, 1)
             )
             gates = tracer.add("linear", tracer.add("Concat", x, hidden, axis=1), weight, bias)
-            state = tracer.add("lstm_cell", gates, cell)
+            state = tracer.add("lstm_cell", tracer.add("Sigmoid", gates), cell)
             return view_as(tracer, tracer.add("pick", state, int(index.number == 2)), value)
     return None
 

@@ -5,21 +5,22 @@ import math
 import torch
 
 from policy_broker.inference.contract import Contract, Result
-from policy_broker.inference.interface import ModelFacts
+from policy_broker.inference.interface import ModelFacts, ModelRefusedError
 from policy_broker.models.lowering import architecture, fusing, simplifying
 from policy_broker.models.lowering.feeds import make_feeds
+from policy_broker.models.lowering.operators import ALL_OPERATORS
 from policy_broker.models.lowering.program import Plan
 from policy_broker.models.lowering.results import read_results
 from policy_broker.models.lowering.source import Source
 from policy_broker.models.lowering.tracing import Tracer
-from policy_broker.models.lowering.values import Dependence, Value, in_order
+from policy_broker.models.lowering.values import VARIES, Dependence, Value, in_order
 
 RULES = (*simplifying.RULES, *fusing.RULES)
 
 # Two sizes show which axes follow the batch. Neither is 1, which broadcasts.
 _BATCH_SIZES = (2, 3)
 # A larger batch runs in parts, so that memory stays bounded and each layer finds the last one's result in the cache.
-_ELEMENTS_A_PART = 2**19
+_ELEMENTS_A_PART = 2**18
 _MOST_ROWS = 1024
 _FEWEST_ROWS = 16
 
@@ -28,7 +29,10 @@ def lower(source: Source, device: torch.device, *, batched: bool) -> Contract:
     """With `batched` false, the result holds for one agent at a time, and its policies run that way."""
     tracer = Tracer(_BATCH_SIZES if batched else (1,), RULES)
     feeds = make_feeds(tracer, source.inputs)
-    results = read_results(tracer, source.trace(tracer, feeds.values), feeds)
+    outputs = source.trace(tracer, feeds.values)
+    if batched and any(map(_is_one_draw_for_all, in_order(outputs.values()))):
+        raise ModelRefusedError("it would give every agent of a batch the same noise")
+    results = read_results(tracer, outputs, feeds)
 
     head = next(
         results.values[name] for name in (Result.CONTINUOUS, Result.SCORES, Result.INDICES) if name in results.values
@@ -56,6 +60,11 @@ def lower(source: Source, device: torch.device, *, batched: bool) -> Contract:
         most_rows=_most_rows(list(results.values.values()), device) if batched else 1,
         compile=Plan(results.values, device).compile,
     )
+
+
+def _is_one_draw_for_all(value: Value) -> bool:
+    operator = ALL_OPERATORS.get(value.op)
+    return operator is not None and operator.is_random and value.dtype is not None and VARIES not in value.shape
 
 
 def _most_rows(outputs: list[Value], device: torch.device) -> int:

@@ -99,21 +99,12 @@ class OnnxSource:
 
     def _read_node(self, node: onnx.NodeProto, weights: Weights) -> Node:
         op = node.op_type
-        try:
-            schema = onnx.defs.get_schema(op, min(self._opset, onnx.defs.onnx_opset_version()))
-        except onnx.defs.SchemaError:
-            raise ModelRefusedError(f"it uses {op}, which opset {self._opset} does not have") from None
-        if not schema.min_input <= len(node.input) <= min(schema.max_input, MAX_NODES):
-            raise ModelRefusedError(f"it gives {op} {len(node.input)} inputs")
+        if len(node.input) > MAX_NODES:
+            raise ModelRefusedError(f"it gives {op} more than {MAX_NODES:,} inputs")
         attributes = {}
         for attribute in node.attribute:
-            if (
-                attribute.name not in schema.attributes
-                or attribute.type != schema.attributes[attribute.name].type.value
-            ):
-                raise ModelRefusedError(f"it gives {op} the attribute {attribute.name!r} in a form that ONNX lacks")
             content = onnx.helper.get_attribute_value(attribute)
-            is_tensor = isinstance(content, onnx.TensorProto)
+            is_tensor = op.startswith("Constant") and isinstance(content, onnx.TensorProto)
             attributes[attribute.name] = weights.read(content, node.output[0]) if is_tensor else _plain(content)
 
         inputs: list[str | torch.Tensor | None] = [name or None for name in node.input]
@@ -182,5 +173,5 @@ def _check_operators(nodes: list[onnx.NodeProto]) -> None:
     used = {node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}" for node in nodes}
     if unsupported := sorted(map(repr, used - ONNX_OPERATORS.keys() - {"Constant"})):
         raise ModelRefusedError(
-            f"it uses the unsupported operator {', '.join(unsupported[:8])}; docs/model-contract.md lists those that run"
+            f"it uses the unsupported operator {', '.join(unsupported[:8])}; see docs/model-contract.md"
         )

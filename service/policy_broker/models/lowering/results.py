@@ -42,8 +42,8 @@ def read_results(tracer: Tracer, outputs: Mapping[str, Value], feeds: Feeds) -> 
     if version not in (None, 2, 3):
         raise ModelRefusedError(f"its {names.VERSION_NUMBER} is {version}, and only 2 and 3 are known")
     continuous, choices = _action_outputs(tracer, outputs, feeds)
-    declared = _declared_extras(tracer, outputs)
-    values = {name: outputs[name] for name in declared}
+    values = _declared_extras(tracer, outputs)
+    declared = {name: value.shape[1:] for name, value in values.items()}
     if continuous:
         values[Result.CONTINUOUS] = tracer.add("convert", continuous, dtype=torch.float32)
     if memory := _memory(tracer, outputs, feeds):
@@ -111,10 +111,16 @@ def _action_outputs(tracer: Tracer, outputs: Mapping[str, Value], feeds: Feeds) 
     return continuous, discrete
 
 
-def _declared_extras(tracer: Tracer, outputs: Mapping[str, Value]) -> dict[str, Shape]:
+def _declared_extras(tracer: Tracer, outputs: Mapping[str, Value]) -> dict[str, Value]:
     """A further output without a row for each agent is left out."""
-    shapes = {name: tracer.row_shape(value) for name, value in outputs.items() if name not in _NOT_EXTRAS}
-    return {name: shape for name, shape in shapes.items() if shape is not None}
+    extras = {}
+    for name, value in outputs.items():
+        if name not in _NOT_EXTRAS:
+            if tracer.row_shape(value) is not None:
+                extras[name] = value
+            elif tracer.batch_sizes == (1,) and not value.is_constant:
+                extras[name] = tracer.add("view", value, (1, *value.shape))
+    return extras
 
 
 def _memory(tracer: Tracer, outputs: Mapping[str, Value], feeds: Feeds) -> Value | None:

@@ -22,8 +22,8 @@ def lstm_layer(weights: Tensor, recurrences: Tensor, biases: Tensor) -> tuple[Te
 
 
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """The candidate's gate arrives doubled, so that one sigmoid serves all four: tanh(x) = 2 sigmoid(2x) - 1."""
-    admit, emit, keep, candidate = gates.sigmoid().chunk(4, 1)
+    """One sigmoid has served all four gates. The candidate's was doubled first: tanh(x) = 2 sigmoid(2x) - 1."""
+    admit, emit, keep, candidate = gates.chunk(4, 1)
     cell = torch.mul(keep, cell).sub_(admit).addcmul_(admit, candidate, value=2)
     return cell.tanh().mul_(emit), cell
 
@@ -52,6 +52,7 @@ OPERATORS = {
     "call": Operator(_call, is_random=True),
     "clamp": Operator(torch.clamp, sizing=(1, 2), in_place=torch.clamp_),
     "convert": Operator(Tensor.to),
+    "copy": Operator(Tensor.clone),
     "divide": Operator(torch.div, size_of_broadcast, in_place=Tensor.div_),
     "expand_as": Operator(Tensor.expand_as, free),
     "gaussian_log_prob": Operator(gaussian_log_prob),
@@ -63,7 +64,7 @@ OPERATORS = {
     "permute": Operator(torch.permute, free, sizing=(1,)),
     "pick": Operator(getitem, free, sizing=(1,)),
     "row_noise": Operator(_row_noise, sizing=(1,), is_random=True),
-    "silu": Operator(torch._C._nn.silu, in_place=torch._C._nn.silu_),  # type: ignore[attr-defined]
+    "silu": Operator(torch._C._nn.silu, in_place=torch._C._nn.silu_),
     "softmax": Operator(torch.softmax, sizing=(1,)),
     "standard_normal": Operator(lambda noise, like: noise.normal(like.shape), is_random=True),
     "stretch": Operator(Tensor.expand, free, sizing=(1,)),

@@ -164,7 +164,9 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
-    return torch.layer_norm(x, x.shape[axis:], scale, bias, epsilon)
+    shape = x.shape[axis:]
+    scale, bias = (part if part is None or part.shape == shape else part.expand(shape) for part in (scale, bias))
+    return torch.layer_norm(x, shape, scale, bias, epsilon)
 
 
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:

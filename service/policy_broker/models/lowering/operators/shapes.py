@@ -1,7 +1,6 @@
 """Operators that make, move or select elements without computing on them."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ def unsqueeze(x: Tensor, axes: list[int] | int) -> Tensor:
     return x
 
 
-def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+def transpose(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Tensor:
     return x.permute(tuple(reversed(range(x.dim()))) if perm is None else perm)
 
 
@@ -57,7 +56,8 @@ def slice_axes(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
     for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(ends), strict=True):
-        kept = range(x.shape[axis])[start:end:step]
+        # Going backwards from before the first element, ONNX keeps that element and Python does not.
+        kept = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if step == 1:
             x = x.narrow(axis, kept.start, len(kept))
         else:
