@@ -19,7 +19,7 @@ def plot(results: Sequence[Speed], path: Path) -> None:
     axes.axvline(1, color=INK, linewidth=0.8, linestyle=":", label="mlagents_envs + ONNX Runtime")
     for row, result in enumerate(results):
         end = (max(result.ratio, result.target), row)
-        axes.annotate(f"{result.ratio:.1f}x", end, (5, 0), textcoords="offset points", va="center", fontsize=8)
+        axes.annotate(f"{result.ratio:.2f}x", end, (5, 0), textcoords="offset points", va="center", fontsize=8)
     axes.set_yticks(rows, [result.workload for result in results], fontsize=8, parse_math=False)
     axes.set_ylim(len(results) - 0.4, -0.6)
     axes.margins(x=0.08)
