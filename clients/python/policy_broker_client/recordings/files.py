@@ -16,7 +16,7 @@ from policy_broker_client.stubs.communicator_objects.views_pb2 import Observatio
 from policy_broker_client.wire.png import BadImageError, decode_pngs
 
 Rows = NDArray[np.void]
-BLOCK_BYTES = 16 * 2**20
+BLOCK_BYTES = 4 * 2**20
 _BLOCK_BATCHES = 512
 _UNREADABLE = (pa.ArrowException, OSError, ValueError, LookupError, TypeError)
 

@@ -4,14 +4,17 @@ The cost lies in the number of HDF5 objects, not in their bytes. So this uses h5
 array or group that equals a recent one becomes a hard link to it, which readers cannot tell from a copy.
 """
 
-from collections.abc import Hashable, Mapping
+import os
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5p, h5s, h5t
+from h5py import h5a, h5d, h5f, h5g, h5p, h5s, h5t
 from numpy.typing import NDArray
 
 Tree = Mapping[str, "NDArray[Any] | Tree"]
@@ -21,9 +24,27 @@ _MAX_REMEMBERED = 4096
 _IMAGES_RANK = 4
 
 
+@contextmanager
+def tree_writer(path: Path) -> Iterator["TreeWriter"]:
+    """Raises OSError for any failure of the disk, which h5py reports under several types."""
+    try:
+        with closing(TreeWriter(path)) as writer:
+            yield writer
+    except (RuntimeError, ValueError, KeyError) as error:
+        if number := re.search(r"errno = (\d+)", str(error)):
+            raise OSError(int(number[1]), str(error)) from error
+        raise
+
+
 class TreeWriter:
     def __init__(self, path: Path) -> None:
-        self._file = h5py.File(path, "w", libver=("v108", "v110"))
+        access = h5p.create(h5p.FILE_ACCESS)
+        access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_V110)
+        access.set_fclose_degree(h5f.CLOSE_STRONG)
+        # With these buffers, a full disk fails a write while its array is being closed, and HDF5 then crashes.
+        access.set_sieve_buf_size(0)
+        access.set_cache(0, 0, 0, 0)
+        self._file = h5py.File(h5f.create(os.fsencode(path), h5f.ACC_EXCL, fapl=access))
         # The path in the file of each recent array or group, by its contents.
         self._recent: dict[Hashable, bytes] = {}
         self._root = self._file["/"].id

@@ -28,7 +28,7 @@ import minari  # noqa: E402
 from gymnasium import spaces  # noqa: E402
 from minari.dataset.minari_storage import MinariStorage  # noqa: E402
 
-from policy_broker_client.recordings.hdf5_trees import Tree, TreeWriter  # noqa: E402
+from policy_broker_client.recordings.hdf5_trees import Tree, tree_writer  # noqa: E402
 
 _DATA_FILE = "main_data.hdf5"
 _DATASET_ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v\d+")
@@ -103,7 +103,7 @@ def _staged(folder: Path) -> Iterator[Path]:
 def _write_episodes(path: Path, kind: Kind, episodes: Iterable[Episode]) -> tuple[int, int, float]:
     """Returns the episodes, the steps, and the largest magnitude of a continuous action."""
     count, steps, largest = 0, 0, 0.0
-    with contextlib.closing(TreeWriter(path)) as writer:
+    with tree_writer(path) as writer:
         for count, episode in enumerate(episodes, 1):
             attributes = {
                 "id": count - 1,
