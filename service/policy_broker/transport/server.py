@@ -21,6 +21,8 @@ API_SERVICE = "policy_broker.v1.PolicyBroker"
 _SPARE_THREADS = 256
 # How long a stopping server waits for the next call of each player that has been calling.
 _GATHER_SECONDS = 1.5
+# gRPC closes its listener and sends GOAWAY on other threads, and does not say when. A reply must not overtake them.
+_GOAWAY_SECONDS = 0.25
 _FINISH_SECONDS = 10
 
 
@@ -62,6 +64,7 @@ class GrpcServer:
             lambda: (player.peer for player in roster.present() if player.last_heard > earliest), _GATHER_SECONDS
         )
         stopped = self._server.stop(_FINISH_SECONDS)
+        stopped.wait(_GOAWAY_SECONDS)
         self._gate.open()
         stopped.wait()
 
