@@ -40,7 +40,7 @@ image: $(TOOLS) ## Build the Dockerfile without a Docker engine, and serve a pla
 lock: ## Pin the newest versions that pyproject.toml allows
 	rm -rf .cache/lock && $(PYTHON) -m venv .cache/lock
 	.cache/lock/bin/pip install --quiet --editable '.[dev]'
-	.cache/lock/bin/pip freeze --exclude-editable | sed 's/+cpu$$//' >constraints.txt
+	.cache/lock/bin/pip freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//' >constraints.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
