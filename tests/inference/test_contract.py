@@ -158,6 +158,13 @@ def test_a_graph_that_mixes_rows_or_needs_one_gives_each_agent_its_own_action(bu
     np.testing.assert_allclose(bind(load(graph)).run(make_batch([ROWS])).continuous, expected, atol=1e-6)
 
 
+def test_a_graph_that_holds_only_for_small_batches_still_answers_every_row(load):
+    graph = Graph()
+    graph.output("continuous_actions", graph.Slice(graph.input("obs_0", 3), [0], [8], [0]))
+    rows = ROWS.repeat(7, 0)
+    np.testing.assert_array_equal(bind(load(graph)).run(make_batch([rows])).continuous, rows)
+
+
 def test_a_minimum_over_the_batch_cannot_carry_an_overflow_to_a_neighbour(load):
     graph = Graph()
     values = graph.Exp(graph.input("obs_0", 3))

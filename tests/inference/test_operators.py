@@ -153,6 +153,13 @@ case(
     axis=2,
 )
 case("ScatterElements", x, index, y, axis=2, reduction="add")
+case(
+    "ScatterND",
+    transposed(1, 0, 2),
+    [[2]],
+    lambda graph, value: graph.ReduceMax(transposed(1, 0, 2)(graph, value), [0]),
+    then=transposed(1, 0, 2),
+)
 case("Shape", start=1, then=for_each_row)
 case("Size", weights(2, 3), then=for_each_row)
 case("Slice", opset=9, starts=[1, -3], ends=[2**31, -1], axes=[1, 2])
@@ -197,6 +204,8 @@ case("Gemm", transposed(1, 0), weights(4, 5), weights(1, 5), transA=1, alpha=0.5
 case("Gemm", x, weights(600, 500), weights(600), transB=1, shape=(500,))
 case("MatMul", x, weights(4, 2))
 case("MatMul", x, weights(4))
+case("Einsum", x, y, equation="bqd,bkd->bqk")
+case("Einsum", x, weights(4, 2), equation="...i,ij->...j")
 case("MatMul", x, weights(300, 300), shape=(7, 300))
 case("MatMul", y, transposed(0, 2, 1))
 case("Conv", x, weights(8, 4, 3, 3), weights(8), shape=IMAGE, pads=[1, 2, 1, 2], strides=[2, 1])

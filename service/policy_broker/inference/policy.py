@@ -77,11 +77,16 @@ class ProgramPolicy:
     def _decide(self, batch: Batch) -> Decisions:
         rows = len(batch.vectors)
         try:
-            continuous, scores, discrete, memory, *further = self._program(self._noise, batch)
+            results = self._program(self._noise, batch)
+            for result in results:
+                if result is not None and len(result) != rows:
+                    raise ValueError("the graph does not hold for a batch of this size")
         except (RuntimeError, IndexError, ValueError):
-            # A graph that looks something up by an observation fails for a value out of range. Find the row.
+            # A graph that looks something up by an observation fails for a value out of range. Halving finds
+            # the row, or a size that works.
             return self._run_in_parts(batch, 2) if rows > 1 else self._failed_row()
 
+        continuous, scores, discrete, memory, *further = results
         faults = None
         for output in (continuous, memory):
             if output is not None and not _is_surely_finite(output):

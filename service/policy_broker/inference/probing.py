@@ -40,6 +40,8 @@ def keeps_rows_apart(contract: Contract, device: torch.device) -> bool:
 
 def warm_up(contract: Contract, device: torch.device) -> None:
     facts = contract.facts
+    # A policy would turn an error here into a faulty row, and the reason would be lost.
+    contract.compile(list(Result))(Silence(device), _probe_batch(contract, 1, masked=False))
     policy = ProgramPolicy(
         contract, facts.actions, None, RandomNoise(np.random.SeedSequence(0), device), frozenset(facts.extras)
     )

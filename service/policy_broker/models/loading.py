@@ -27,6 +27,7 @@ _OTHER_FORMATS = {
     ".pth": _CHECKPOINT,
 }
 _LONGEST_REASON = 400
+_REUSED_BYTES = 4 * 2**20
 # oneDNN keeps generated code for each layer at each batch size, in one cache for the process and one for each thread.
 _CACHE_CAPACITIES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "16"}
 
@@ -37,6 +38,9 @@ def prepare_torch(device: str) -> str:
         os.environ.setdefault(variable, capacity)
     # Batches are too small to gain from threads. More cores are used by more workers.
     torch.set_num_threads(1)
+    # glibc keeps freed blocks for reuse only up to the largest size that it has seen freed. Any others are given back
+    # to the system, and fault in again page by page in every batch.
+    torch.empty(_REUSED_BYTES, dtype=torch.uint8)
     try:
         target = torch.device(device)
     except RuntimeError:

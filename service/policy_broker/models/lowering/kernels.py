@@ -17,9 +17,10 @@ from policy_broker.models.lowering.values import VARIES, Value
 
 Kernel = Callable[[Tensor], Tensor]
 
-# oneDNN multiplies about twice as fast as the BLAS behind addmm, but a call costs 10 us more. BLAS repacks the weights
-# in every call, which takes as long as multiplying a few more rows.
-_ONEDNN_MULTIPLICATIONS = 900_000
+# oneDNN multiplies about twice as fast as the BLAS behind addmm, but a call costs 10 us more in a loop, and 30 us
+# more inside a server, where its code has left the cache. BLAS repacks the weights in every call, which takes as long
+# as multiplying a few more rows.
+_ONEDNN_MULTIPLICATIONS = 3_000_000
 _REPACKING_ROWS = 8
 # BLAS reads a narrow layer's weights faster by rows, and a wide one's by columns.
 _NARROW_LAYER = 32

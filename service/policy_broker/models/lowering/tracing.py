@@ -16,6 +16,8 @@ Rule = Callable[["Tracer", Value], Value | None]
 
 _SMALL_CONSTANT = 16
 _LONGEST_SIZING = 1024
+# The tracer's own time for each input of a node, in multiplications that would take as long.
+_OVERHEAD_AN_INPUT = 2**18
 
 
 class Tracer:
@@ -89,6 +91,7 @@ class Tracer:
         elif op in ("Shape", "Size"):
             dependence = min(dependence, Dependence.BATCH_SIZE)
 
+        self._budget.charge(op, Cost(0, len(inputs) * _OVERHEAD_AN_INPUT))
         samples = []
         for probe in range(1 if dependence is Dependence.CONSTANT else len(self.batch_sizes)):
             arguments = [

@@ -129,6 +129,6 @@ OPERATORS = {
     "Swish": Operator(lambda x, *, alpha=1.0: x * torch.sigmoid(x * alpha)),
     "Tan": Operator(torch.tan),
     "Tanh": Operator(torch.tanh, in_place=torch.tanh_),
-    "Where": _broadcasting(torch.where),
+    "Where": _broadcasting(lambda condition, a, b: torch.where(condition, a, b)),
     "Xor": _broadcasting(torch.logical_xor),
 }

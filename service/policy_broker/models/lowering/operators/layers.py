@@ -44,6 +44,22 @@ def _matmul_cost(a: Tensor, b: Tensor) -> Cost:
     return Cost(matrices * rows * columns + copied, matrices * rows * columns * depth)
 
 
+def _einsum_cost(*operands: Tensor, equation: str) -> Cost:
+    terms, _, result = equation.replace(" ", "").partition("->")
+    lengths: dict[str, int] = {}
+    elided = []
+    for term, operand in zip(terms.split(","), operands, strict=True):
+        first, _, last = term.partition("...")
+        stop = operand.dim() - len(last)
+        elided.append(operand.shape[len(first) : stop])
+        for letter, length in zip(first + last, operand.shape[: len(first)] + operand.shape[stop:], strict=True):
+            lengths[letter] = max(length, lengths.get(letter, 1))
+    repeats = math.prod(np.broadcast_shapes(*elided))
+    # With more operands, or with the result left implicit, any of the axes may be kept at some point.
+    kept = result.replace("...", "") if len(operands) <= 2 and "->" in equation else lengths
+    return Cost(repeats * math.prod(lengths[letter] for letter in kept), repeats * math.prod(lengths.values()))
+
+
 @dataclass(frozen=True, slots=True)
 class Window:
     """How a kernel slides over the spatial axes."""
@@ -212,6 +228,7 @@ OPERATORS = {
     "AveragePool": Operator(average_pool, _pooling_cost),
     "BatchNormalization": Operator(batch_norm),
     "Conv": Operator(convolve, _convolution_cost),
+    "Einsum": Operator(lambda *operands, equation: torch.einsum(equation, *operands), _einsum_cost),
     "Gemm": Operator(gemm, _gemm_cost),
     "GlobalAveragePool": Operator(lambda x: x.mean(list(range(2, x.dim())), keepdim=True)),
     "GlobalMaxPool": Operator(lambda x: x.amax(list(range(2, x.dim())), keepdim=True)),

@@ -103,6 +103,10 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
     return x.scatter_reduce(axis, indices, updates, torch_name)
 
 
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return x.index_put(indices.long().unbind(-1), updates, accumulate={"none": False, "add": True}[reduction])
+
+
 def expand(x: Tensor, sizes: list[int]) -> Tensor:
     return x.expand(np.broadcast_shapes(x.shape, sizes))
 
@@ -176,6 +180,9 @@ OPERATORS = {
     "Range": Operator(arange, _range_cost),
     "Reshape": Operator(reshape, sizing=(1,)),
     "ScatterElements": Operator(scatter_elements),
+    "ScatterND": Operator(
+        scatter_nd, lambda x, indices, *_, **__: Cost(x.numel() + _gather_nd_cost(x, indices).elements)
+    ),
     "Shape": Operator(shape, free),
     "Size": Operator(lambda x: torch.tensor(x.numel(), device=x.device), free),
     "Slice": Operator(slice_axes, sizing=(1, 2, 3, 4)),

@@ -1,0 +1,75 @@
+"""What Torch's two ONNX exporters write for common layers, against the modules themselves."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from policy_broker.inference.probing import keeps_rows_apart
+from policy_broker.models.loading import load_model
+from policy_broker.models.lowering.lower import lower
+from policy_broker.models.lowering.reading import OnnxSource
+from support.policies import bind, fresh_memory, make_batch, random_observations
+
+SENSORS = ((3, 12, 12), (4, 8), (6,))
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.camera = nn.Sequential(
+            *(nn.Conv2d(3, 4, 3, padding="same"), nn.BatchNorm2d(4), nn.ELU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), nn.GroupNorm(2, 4), nn.Mish(), nn.AvgPool2d(2)),
+            *(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        )
+        self.entities = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+        self.vector = nn.Sequential(
+            nn.Linear(6, 8), nn.LayerNorm(8), nn.Softplus(), nn.Dropout(), nn.Linear(8, 4), nn.SiLU()
+        )
+        self.embedding = nn.Embedding(6, 4)
+        self.lstm, self.gru = nn.LSTM(20, 5, num_layers=2, batch_first=True), nn.GRU(5, 5, batch_first=True)
+
+    def forward(self, image, entities, vector, memory):
+        attended = self.entities(entities)
+        pooled = torch.einsum("be,bef->bf", attended.sum(2).softmax(1), attended)
+        features = self.vector(vector).clone()
+        features[:, 0] = vector.norm(dim=1)
+        features = torch.cat([self.camera(image), pooled, features, self.embedding(vector.argmax(1))], 1)
+        hidden, cell, gated = (part.contiguous() for part in memory.view(-1, 5, 5).transpose(0, 1).split([2, 2, 1]))
+        sequence, (hidden, cell) = self.lstm(features.unsqueeze(1), (hidden, cell))
+        sequence, gated = self.gru(sequence, gated)
+        return sequence[:, -1], torch.cat([hidden, cell, gated]).transpose(0, 1).flatten(1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("dynamo", "opset"), [(True, None), (False, 17)])
+def test_export_is_served_in_batches(dynamo, opset, tmp_path):
+    torch.manual_seed(0)
+    module, path = Everything().eval(), tmp_path / "model.onnx"
+    names = ["obs_0", "obs_1", "obs_2", "recurrent_in"]
+    batch = torch.export.Dim("batch")
+    axes = {"dynamic_shapes": [{0: batch}] * 4} if dynamo else {"dynamic_axes": {name: {0: "batch"} for name in names}}
+    torch.onnx.export(
+        module,
+        tuple(torch.rand(3, *shape) for shape in (*SENSORS, (25,))),
+        path,
+        input_names=names,
+        output_names=["continuous_actions", "recurrent_out"],
+        dynamo=dynamo,
+        opset_version=opset,
+        verbose=False,
+        **axes,
+    )
+    cpu = torch.device("cpu")
+    assert keeps_rows_apart(lower(OnnxSource(path), cpu, batched=True), cpu)
+
+    policy, random = bind(load_model(path)), np.random.default_rng(0)
+    for rows in (1, 9):
+        memory, state = fresh_memory(policy, rows), torch.zeros(rows, 25)
+        for _ in range(3):
+            observations = random_observations(random, SENSORS, rows)
+            decisions = policy.run(make_batch(observations, None, memory))
+            with torch.no_grad():
+                expected, state = module(*map(torch.from_numpy, observations), state)
+            np.testing.assert_allclose(decisions.continuous, expected, atol=1e-4)
+            memory = decisions.memory
