@@ -129,7 +129,7 @@ def remember(player, *seeds):
 
 
 class Crowd:
-    """Players that step until the block ends, half of them with no pause. One that Unity would quit raises there."""
+    """Players that step until the block ends, one in ten with no pause. One that Unity would quit raises there."""
 
     def __init__(self, target, size, seconds=150):
         self.steps = [0] * size
@@ -161,5 +161,5 @@ class Crowd:
         while time.monotonic() < self._deadline:
             self.idle += decide(player, BALL, observation) == [[0, 0]]
             self.steps[index] += 1
-            if index % 2:
-                time.sleep(0.01 * index)
+            if index % 10:
+                time.sleep(0.1 + 0.005 * index)

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -11,9 +12,11 @@ import psutil
 import pytest
 
 from policy_broker_client.addresses import listening_hosts
+from policy_broker_client.listener import unity_server
 from policy_broker_client.player.link import Refused
 from policy_broker_client.relay.brokers import Brokers
 from policy_broker_client.relay.server import Relay
+from policy_broker_client.relay.specs import is_plain_step
 from resilience.parts import Cable, RunningRelay, frozen, relay_error, remember
 from support.behaviors import ACTIONS, BALL, GRID, assert_same, episode, point
 from support.broker import RunningBroker, eventually, free_port
@@ -133,6 +136,30 @@ def test_players_are_spread_and_leave_a_frozen_broker(replicas, expected):
             actions = [remember(player, 2) for player in players]
             assert len(present(replicas[1])) == 2
         assert_same(sorted(each[0] for each in actions), sorted([expected(2)[0], expected(1, 2)[1]]))
+
+
+def test_a_broker_that_answers_pings_but_no_step_is_left_within_the_wait(replicas, expected):
+    released = threading.Event()
+
+    def sit_on_steps(request, context):
+        if is_plain_step(request):
+            released.wait(60)
+        with raw_channel(replicas[0].address) as channel:
+            return channel.unary_unary(EXCHANGE)(request, 30, context.invocation_metadata())
+
+    stuck = unity_server(sit_on_steps, threads=4)
+    front = SimpleNamespace(address=f"127.0.0.1:{stuck.add_insecure_port('127.0.0.1:0')}")
+    stuck.start()
+    with ExitStack() as stack:
+        stack.callback(stuck.stop, 0)
+        stack.callback(released.set)
+        cable = stack.enter_context(Cable(None))
+        relay = stack.enter_context(RunningRelay(front, cable, flags=["--wait", 4]))
+        player = stack.enter_context(connect(relay, ACTIONS))
+        cable.plug_into(replicas[1])
+        # The first step is answered, since it has brain parameters.
+        assert_same(remember(player, 1, 2, 3), expected(1) + expected(2, 3))
+        assert "no answer came in time" in relay.log
 
 
 def test_past_the_wait_agents_idle_loudly_and_then_resume_with_fresh_memory(hasty, replicas, expected):

@@ -25,8 +25,8 @@ ANSWER_SECONDS = 2.0
 # A worker that lived this long is replaced after the first pause. Otherwise the pause doubles.
 STEADY_SECONDS = 60
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
-# Beyond `drain_seconds`. A worker needs less, even if a player never takes its reply.
-_STOP_SECONDS = 20
+# Beyond `drain_seconds`. A worker needs less, even if a player never takes its reply and recordings are slow to close.
+_STOP_SECONDS = 30
 _PROGRAM = "from policy_broker.transport.workers_child import main; main()"
 
 
