@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from policy_broker.models.lowering.limits import Cost
 from policy_broker.models.lowering.operators.dtypes import torch_dtype
 from policy_broker.models.lowering.operators.operator import Operator, size_of_broadcast
 
@@ -68,13 +69,18 @@ def dropout(x: Tensor, _ratio: Tensor | None = None, training: bool = False, **_
     return x
 
 
+def _size_of_pair(a: Tensor, b: Tensor) -> Cost:
+    """Fails for a third operand, which Torch's add and sub would take for a factor."""
+    return size_of_broadcast(a, b)
+
+
 def _broadcasting(run: Callable[..., Tensor], in_place: Callable[..., Tensor] | None = None) -> Operator:
     return Operator(run, size_of_broadcast, in_place=in_place)
 
 
 OPERATORS = {
     "Abs": Operator(torch.abs),
-    "Add": _broadcasting(torch.add, Tensor.add_),
+    "Add": Operator(torch.add, _size_of_pair, in_place=Tensor.add_),
     "And": _broadcasting(torch.logical_and),
     "Atan": Operator(torch.atan),
     "Atanh": Operator(torch.atanh),
@@ -124,7 +130,7 @@ OPERATORS = {
     "Softplus": Operator(functional.softplus),
     "Softsign": Operator(functional.softsign),
     "Sqrt": Operator(torch.sqrt),
-    "Sub": _broadcasting(torch.sub, Tensor.sub_),
+    "Sub": Operator(torch.sub, _size_of_pair, in_place=Tensor.sub_),
     "Sum": _broadcasting(lambda *inputs: reduce(torch.add, inputs)),
     "Swish": Operator(lambda x, *, alpha=1.0: x * torch.sigmoid(x * alpha)),
     "Tan": Operator(torch.tan),
