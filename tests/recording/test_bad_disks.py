@@ -134,3 +134,15 @@ def test_a_fault_of_the_recorder_costs_one_step(core, folder, game, monkeypatch)
         patch.setattr("policy_broker.recording.tracks.pack_record", None)
         game.play(1)
     assert_resumed(core, folder, game, "internal_error")
+
+
+def test_a_step_that_the_session_gave_up_on_is_a_gap(core, folder):
+    player = core.join(BALL, ACTIONS[BALL])
+    for step in range(5):
+        if step == 2:
+            core.broker.roster.get(player.peer).sessions[BALL]._track.skip([record(0)])
+        else:
+            player.decide(record(0, np.ones(4), reward=step))
+    core.flush()
+    assert [episode.rewards.tolist() for episode in Recording(folder).episodes("Ball")] == [[1], [4]]
+    assert core.dropped("internal_error") == 1

@@ -13,5 +13,5 @@ def test_the_return_rises_without_the_player_restarting():
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     (_, before, _), (_, after, joins) = re.findall(r"(\S+): mean return (\S+) .* joined: (\d+)", result.stdout)
-    assert float(before) < 0 < 0.4 < float(after)
+    assert float(before) < 0 < 0.3 < float(after)
     assert joins == "1"

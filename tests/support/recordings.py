@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from policy_broker.recording.chunks import Chunk, pack_head, pack_record
+from policy_broker.recording.chunks import Chunk, Chunks, pack_head, pack_record
 from policy_broker.recording.files import Files
 from policy_broker_client.recordings.format import Kind
 
@@ -20,7 +20,7 @@ def write_synthetic_recording(folder, steps, episode_length=1000, *, players=32,
     files, kind = Files(Path(folder)), Kind(BEHAVIOR, (sensor,), (False,), 2, ())
     # The actions that each agent has left in its episode. At 0 the episode ends, and at -1 there is none.
     left = np.full((players, agents), -1).tolist()
-    chunks, episodes, step = [], 0, 0
+    chunks, episodes, step = Chunks(), 0, 0
     while steps or max(map(max, left)) >= 0:
         for player, remaining in enumerate(left):
             records, live = [], 0
@@ -41,7 +41,7 @@ def write_synthetic_recording(folder, steps, episode_length=1000, *, players=32,
         step += 1
         if len(chunks) * agents * np.prod(sensor) >= 2**18:
             files.append(kind, chunks, [])
-            chunks = []
+            chunks = Chunks()
     files.append(kind, chunks, list(range(players)))
     return episodes
 

@@ -53,7 +53,7 @@ def train(recording: Recording) -> DQN[DiscreteQLearningPolicy[Net]]:
     policy = DiscreteQLearningPolicy(model=network(), observation_space=OBSERVATIONS, action_space=ACTIONS)
     dqn = DQN(policy=policy, optim=AdamOptimizerFactory(lr=1e-3), gamma=0.8, target_update_freq=50)
     with policy_within_training_step(policy):
-        losses = [dqn.update(buffer, sample_size=256).get_loss_stats_dict()["loss"] for _ in range(600)]
+        losses = [dqn.update(buffer, sample_size=256).get_loss_stats_dict()["loss"] for _ in range(1000)]
     print(f"Trained on {len(buffer):,} recorded steps, to a loss of {np.mean(losses[-50:]):.4f}")
     return dqn
 

@@ -9,7 +9,7 @@ from time import monotonic
 from prometheus_client import Counter
 
 from policy_broker.analytics.metrics import Metrics
-from policy_broker.recording.chunks import Chunk
+from policy_broker.recording.chunks import Chunk, Chunks
 from policy_broker_client import logs
 from policy_broker_client.recordings.format import Kind
 
@@ -47,7 +47,7 @@ class Ledger:
 
 @dataclass(slots=True)
 class Waiting:
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: Chunks = field(default_factory=Chunks)
     closed_tracks: list[int] = field(default_factory=list)
     records: int = 0
     size: int = 0

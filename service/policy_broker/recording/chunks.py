@@ -5,7 +5,7 @@ Everything that can wait is done for a whole batch at once. A *row* is a record;
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -49,10 +49,25 @@ class Chunk(NamedTuple):
     extras: Sequence[bytes]
 
 
-def as_batch(kind: Kind, schema: pa.Schema, chunks: Sequence[Chunk]) -> pa.RecordBatch:
+class Chunks:
+    """Keeps only the fields, end to end. Thousands of waiting tuples would keep the garbage collector busy."""
+
+    def __init__(self) -> None:
+        self._fields: list[Any] = []
+        self.append: Callable[[Chunk], None] = self._fields.extend
+
+    def __len__(self) -> int:
+        return len(self._fields) // len(Chunk._fields)
+
+    def by_field(self) -> list[list[Any]]:
+        stride = len(Chunk._fields)
+        return [self._fields[start::stride] for start in range(stride)]
+
+
+def as_batch(kind: Kind, schema: pa.Schema, chunks: Chunks) -> pa.RecordBatch:
     if not chunks:
         return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
-    heads, packed, after_gap, masks, vectors, tensors, models, continuous, discrete, extras = zip(*chunks, strict=True)
+    heads, packed, after_gap, masks, vectors, tensors, models, continuous, discrete, extras = chunks.by_field()
     head, records = _joined(heads, _HEAD), _joined(packed, _RECORD)
     count, live = len(records), np.flatnonzero(~records["done"])
 
@@ -69,8 +84,8 @@ def as_batch(kind: Kind, schema: pa.Schema, chunks: Sequence[Chunk]) -> pa.Recor
     columns[names.ACTION_MASKS] = _joined(masks, np.uint8) == 0
     columns[names.CONTINUOUS_ACTIONS] = by_row(_joined(continuous, np.float32), kind.continuous)
     columns[names.DISCRETE_ACTIONS] = by_row(_joined(discrete, np.int64).astype(np.int32), len(kind.branches))
-    for (name, shape), parts in zip(kind.extras.items(), zip(*extras, strict=True), strict=True):
-        columns[name] = by_row(_joined(parts, np.float32), math.prod(shape), np.nan)
+    for index, (name, shape) in enumerate(kind.extras.items()):
+        columns[name] = by_row(_joined([each[index] for each in extras], np.float32), math.prod(shape), np.nan)
     columns |= _sensor_columns(kind, _joined(vectors, np.float32).reshape(count, -1), tensors)
 
     model_names, codes = _numbered(models)
@@ -82,7 +97,8 @@ def as_batch(kind: Kind, schema: pa.Schema, chunks: Sequence[Chunk]) -> pa.Recor
 
 
 def _sensor_columns(kind: Kind, vectors: NDArray[np.float32], tensors: Sequence[Sequence[Any]]) -> dict[str, Any]:
-    columns, by_sensor = {}, zip(*tensors, strict=True)
+    columns = {}
+    by_sensor = ([each[position] for each in tensors] for position in range(len(tensors[0])))
     for index, (shape, png) in enumerate(zip(kind.sensors, kind.png, strict=True)):
         name = names.observation(index)
         if len(shape) == 1:

@@ -8,14 +8,13 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
 
 import pyarrow as pa
 
-from policy_broker.recording.chunks import Chunk, as_batch
+from policy_broker.recording.chunks import Chunks, as_batch
 from policy_broker_client.errors import UserError
 from policy_broker_client.recordings.format import CLOSED_KEY, SUFFIX, Header, Kind
 
@@ -79,7 +78,7 @@ class Files:
         self._parts = itertools.count()
         self._growing: dict[Kind, _File] = {}
 
-    def append(self, kind: Kind, chunks: Sequence[Chunk], closed_tracks: list[int]) -> None:
+    def append(self, kind: Kind, chunks: Chunks, closed_tracks: list[int]) -> None:
         file = self._growing.pop(kind, None)
         if file is None or not file.can_grow():
             if not chunks:

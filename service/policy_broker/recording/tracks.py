@@ -154,6 +154,7 @@ class SessionTracks:
             self.skip(answer.records)
 
     def skip(self, records: Sequence[AgentRecord]) -> None:
+        """In place of `append`, for a step that failed."""
         self._break_off()
         self._ledger.dropped(Drop.INTERNAL_ERROR, len(records), "the broker failed")
 

@@ -24,15 +24,27 @@ def dataset(
     from policy_broker_client.recordings import Recording
     from policy_broker_client.recordings.to_minari import write_minari
 
-    # Stop as on Ctrl-C, so that the unfinished dataset is removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stopping = []
+
+    def stop(*_: object) -> None:
+        stopping.append(True)
+        raise KeyboardInterrupt
+
+    def advance(size: int) -> None:
+        if stopping:  # the first one was raised inside a finalizer of h5py's, where Python ignores it
+            raise KeyboardInterrupt
+        progress.advance(task, size)
+
+    # An exception, so that the unfinished dataset is removed.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
     console = Console(stderr=True)
     warnings.showwarning = lambda message, *_: console.out(printable(f"warning: {message}"), highlight=False)
     source = Recording(recording)
     size = source.size(behavior, variant)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Writing episodes", total=size)
-        written = write_minari(source, behavior, minari, variant=variant, advance=lambda n: progress.advance(task, n))
+        written = write_minari(source, behavior, minari, variant=variant, advance=advance)
     print(
         printable(
             f"Wrote {written.episodes:,} episodes and {written.steps:,} steps to {minari} as {written.dataset_id}"
