@@ -202,6 +202,8 @@ def test_a_player_that_reconnects_is_adopted_and_one_that_vanishes_is_released(p
         eventually(lambda: number not in [each["player"] for each in first.status()["players"]])
         eventually(lambda: "reason=vanished" in relay.log)
         decide(player, GRID, record(1, point(0)))
+        cable.plug_into(first)
+        assert_same(remember(player, 4), expected(2, 3, 4)[2:])
         cable.plug_into(second)
         assert_same(remember(player, 4, 5), expected(4, 5))
         assert decide(player, GRID, record(1, point(0), forbidden=[1, 0, 0, 1, 0])) == [[1, 1]]

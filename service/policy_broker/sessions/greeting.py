@@ -30,6 +30,8 @@ class Greeting:
 
 def read_hello(hello: unity_pb2.UnityRLInitializationOutputProto, *, resumed: bool) -> Greeting:
     package, communication = hello.package_version[:64], hello.communication_version[:64]
+    if resumed and not communication:  # the relay, too, met this player in mid-run
+        return Greeting("reconnect")
     version = parse_version(communication)
     if version is None or version[0] != 1:
         raise UnsupportedVersionError(

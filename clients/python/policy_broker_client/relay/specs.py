@@ -7,10 +7,14 @@ from policy_broker_client.stubs.communicator_objects import unity_pb2
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire import limits
 from policy_broker_client.wire.actions import ActionEncoder, idle_actions, step_reply
-from policy_broker_client.wire.handshake import parse_version, read_action_spec
+from policy_broker_client.wire.handshake import STATUS_OK, parse_version, read_action_spec
 from policy_broker_client.wire.limits import enforce
 
 MAX_HELLO_BYTES = 2**16
+_BLANK_HELLO = unity_pb2.UnityMessageProto(
+    header=unity_pb2.HeaderProto(status=STATUS_OK),
+    unity_output=unity_pb2.UnityOutputProto(rl_initialization_output=unity_pb2.UnityRLInitializationOutputProto()),
+).SerializeToString()
 # Status 200, the start of `unity_output`, and the start of its `rl_output`, whose length is captured.
 _STEP_START = re.compile(rb"\x0a\x03\x08\xc8\x01\x12[\x80-\xff]{0,4}[\0-\x7f]\x0a([\x80-\xff]{0,4}[\0-\x7f])")
 
@@ -29,7 +33,7 @@ def is_plain_step(request: bytes) -> bool:
 class Specs:
     def __init__(self, hello: bytes | None) -> None:
         """A player that reconnected in mid-run has no hello."""
-        self.hello = hello
+        self.hello = hello or _BLANK_HELLO
         self._actions: dict[str, ActionSpec] = {}
         self._communication = None
         if hello:

@@ -19,7 +19,7 @@ from policy_broker_client import logs
 from policy_broker_client.relay.brokers import BrokerFailure, Brokers, Connection
 from policy_broker_client.relay.specs import Specs
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import HeaderProto, UnityMessageProto
-from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK
+from policy_broker_client.wire.handshake import STATUS_GOODBYE
 from policy_broker_client.wire.relayed import SEQUENCE_METADATA, SESSION_METADATA
 
 # However little is left of the wait, a try gets this long.
@@ -30,7 +30,6 @@ GOODBYE_SECONDS = 1.0
 REMINDER_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
-_SECOND_CALL = UnityMessageProto(header=HeaderProto(status=STATUS_OK)).SerializeToString()
 _GOODBYE = UnityMessageProto(header=HeaderProto(status=STATUS_GOODBYE)).SerializeToString()
 
 
@@ -46,7 +45,8 @@ class Uplink:
         self._addresses = deque(brokers.order())
         self._connection: Connection | None = None
         self._secret = secrets.token_urlsafe(24)
-        self._sequence = 0
+        # As after a handshake, for a player that arrives with none.
+        self._sequence = 1
         self._owes_brains = False
         self._problem = ""
         # While this thread lives, the connection and the sequence are its own.
@@ -58,6 +58,7 @@ class Uplink:
 
     def greet(self, hello: bytes) -> bytes:
         """Tries each broker once, since a refused game still plays, with its own model. Raises BrokerFailure."""
+        self._sequence = 0
         failures = []
         for _ in range(len(self._addresses)):
             try:
@@ -150,12 +151,11 @@ class Uplink:
         return self._call(self._complete(request), self._sequence, deadline - monotonic())
 
     def _complete(self, request: bytes) -> bytes:
-        # A broker adopts a player that has no hello, and gives no sign that it has just done so.
-        return self.specs.with_brains(request) if self._owes_brains or not self.specs.hello else request
+        return self.specs.with_brains(request) if self._owes_brains else request
 
     def _resume(self, sequence: int, timeout: float) -> None:
         self._owes_brains = True
-        self._call(self.specs.hello or _SECOND_CALL, sequence, timeout)
+        self._call(self.specs.hello, sequence, timeout)
         logs.info("resumed", player=self.number, broker=self.address)
 
     def _find_broker(self, rest: float) -> None:
@@ -190,8 +190,7 @@ class Uplink:
         return (self._connection or self._connect()).call(request, self._metadata(sequence), timeout)
 
     def _metadata(self, sequence: int) -> tuple[tuple[str, str], ...]:
-        """A session starts with a hello. Without one, the player is a stranger to the broker too."""
-        return ((SESSION_METADATA, self._secret), (SEQUENCE_METADATA, str(sequence))) if self.specs.hello else ()
+        return (SESSION_METADATA, self._secret), (SEQUENCE_METADATA, str(sequence))
 
     def _connect(self) -> Connection:
         """Always a new channel: it has no back-off to sit out, and looks the name up again."""
