@@ -140,7 +140,9 @@ def test_a_step_that_the_session_gave_up_on_is_a_gap(core, folder):
     player = core.join(BALL, ACTIONS[BALL])
     for step in range(5):
         if step == 2:
-            core.broker.roster.get(player.peer).sessions[BALL]._track.skip([record(0)])
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("policy_broker.sessions.agents.Agents.follow", lambda *_: 1 / 0)
+                player.decide(record(0, np.ones(4), reward=step))
         else:
             player.decide(record(0, np.ones(4), reward=step))
     core.flush()

@@ -116,6 +116,8 @@ class PolicySession:
 
     def give_up(self, records: Sequence[AgentRecord]) -> bytes:
         """The entry of the reply after a fault of our own: idle actions for everyone."""
+        if self._track:
+            self._track.skip(records)
         masks = [record.action_mask for record in records if not record.done]
         self._report.idled(Fallback.INTERNAL_ERROR, "the broker failed; its log has the traceback", len(masks))
         encoder, actions = self._encoder or self._make_encoder(), self._router.actions

@@ -45,9 +45,12 @@ class Answer:
 
 
 class Track(Protocol):
-    """Receives the steps of one policy session, in order. Neither method may block or raise."""
+    """Receives the steps of one policy session, in order. No method may block or raise."""
 
     def append(self, answer: Answer) -> None: ...
+
+    def skip(self, records: Sequence[AgentRecord]) -> None:
+        """A step went by with no Answer, so what stands on either side of it must not be joined."""
 
     def close(self) -> None:
         """The player is gone, and its open episodes are cut short."""
