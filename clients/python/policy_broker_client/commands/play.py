@@ -28,15 +28,13 @@ def play(
 
     If the broker wants a token, put it in POLICY_BROKER_TOKEN.
     """
-    from policy_broker_client.connection import ADDRESS, Endpoint
+    from policy_broker_client.connection import Endpoint
     from policy_broker_client.demo import read_demo
     from policy_broker_client.player import run
     from policy_broker_client.player.casts import Replay
     from policy_broker_client.player.scenes import SCENES, find_scene
 
-    address = ADDRESS.fullmatch(to)
-    if not address or not 0 < int(address["port"]) < 65536:
-        raise UserError(f"{to!r} is not an address; write --to HOST:PORT, such as localhost:5004")
+    endpoint = Endpoint(to, os.environ.get("POLICY_BROKER_TOKEN") or None)
     if behavior is not None and demo is None:
         raise UserError("--behavior renames a recording, so it needs --demo FILE; choose a scene with --scene")
     scenes = list(dict.fromkeys(map(find_scene, scene or ([] if demo else SCENES))))
@@ -57,7 +55,7 @@ def play(
         rate=rate,
         seed=seed,
         wait=wait,
-        metadata=Endpoint(to, os.environ.get("POLICY_BROKER_TOKEN") or None).metadata(),
+        metadata=endpoint.metadata(),
     )
     # A container is stopped with SIGTERM, and its players should say goodbye too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -5,21 +5,22 @@ from collections.abc import Sequence
 
 import grpc
 
+from policy_broker_client.connection import open_channel
 from policy_broker_client.errors import UserError
 from policy_broker_client.logs import printable
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityMessageProto
 from policy_broker_client.stubs.communicator_objects.unity_pb2_grpc import UnityToExternalProtoStub
+from policy_broker_client.wire.limits import MAX_REPLY_BYTES
 
 Metadata = Sequence[tuple[str, str]]
 
-CHANNEL_OPTIONS = (
-    # gRPC would share one connection between channels, and the connection is a player's only identity.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", 4 << 20),
+CHANNEL_OPTIONS = {
+    # Players stand for games on the broker's own network, whatever http_proxy says.
+    "grpc.enable_http_proxy": 0,
+    "grpc.max_receive_message_length": MAX_REPLY_BYTES,
     # Unity keeps its connection through a pause of any length.
-    ("grpc.client_idle_timeout_ms", 2**31 - 1),
-)
+    "grpc.client_idle_timeout_ms": 2**31 - 1,
+}
 RETRY_SECONDS = 0.1
 # Unity would freeze for ever on a server that takes the hello and stays silent.
 HANDSHAKE_SECONDS = 60.0
@@ -64,10 +65,7 @@ class Link:
         self._open()
 
     def _open(self) -> None:
-        if self._credentials is None:
-            self._channel = grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
-        else:
-            self._channel = grpc.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
+        self._channel = open_channel(self.address, self._credentials, CHANNEL_OPTIONS)
         self._exchange = UnityToExternalProtoStub(self._channel).Exchange
 
     def reopen(self) -> None:

@@ -8,30 +8,29 @@ from pathlib import Path
 
 import grpc
 
-from policy_broker_client.connection import LOOPBACK, Endpoint, Metadata
+from policy_broker_client.connection import Endpoint, Metadata, is_local, open_channel
 from policy_broker_client.errors import UserError
 from policy_broker_client.listener import UNITY_SERVICE
-from policy_broker_client.tokens import read_bytes, read_tokens
+from policy_broker_client.tokens import read_tokens
 from policy_broker_client.wire.limits import MAX_REPLY_BYTES
 
 PING_SECONDS = 2
 # How long a broker may take to accept a connection, or to answer a ping.
 SILENCE_SECONDS = 3
 
-_CHANNEL_OPTIONS = (
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
-    ("grpc.enable_retries", 0),
+_CHANNEL_OPTIONS = {
+    "grpc.max_receive_message_length": MAX_REPLY_BYTES,
+    "grpc.enable_retries": 0,
     # Despite its name, this is the time limit on connecting.
-    ("grpc.min_reconnect_backoff_ms", 1000 * SILENCE_SECONDS),
-    ("grpc.keepalive_time_ms", 1000 * PING_SECONDS),
-    ("grpc.keepalive_timeout_ms", 1000 * SILENCE_SECONDS),
-    ("grpc.http2.ping_timeout_ms", 1000 * SILENCE_SECONDS),
+    "grpc.min_reconnect_backoff_ms": 1000 * SILENCE_SECONDS,
+    "grpc.keepalive_time_ms": 1000 * PING_SECONDS,
+    "grpc.keepalive_timeout_ms": 1000 * SILENCE_SECONDS,
+    "grpc.http2.ping_timeout_ms": 1000 * SILENCE_SECONDS,
     # A paused game keeps its connection, and so its memory, through any firewall's idle timer.
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.client_idle_timeout_ms", 2**31 - 1),
-)
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.client_idle_timeout_ms": 2**31 - 1,
+}
 # gRPC calls every failure to connect UNAVAILABLE. Only the text of the layer below tells them apart.
 _CAUSES = {
     "certificate_verify_failed": "untrusted certificate. Give the relay its issuer with --ca-file",
@@ -57,11 +56,7 @@ class Connection:
         self.address = address
         self._authorization = authorization
         self._tls = credentials is not None
-        options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(address))))
-        if credentials:
-            self._channel = grpc.secure_channel(address, credentials, options)
-        else:
-            self._channel = grpc.insecure_channel(address, options)
+        self._channel = open_channel(address, credentials, _CHANNEL_OPTIONS)
         self._exchange: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
             f"/{UNITY_SERVICE}/Exchange"
         )
@@ -108,10 +103,8 @@ class Brokers:
         allow_plaintext_token: bool = False,
     ) -> None:
         self.addresses = list(dict.fromkeys(addresses))
-        for address in self.addresses:
-            Endpoint(address, ca_file=ca_file).open_channel().close()  # checks both, and dials nothing
-        roots = read_bytes(ca_file) if ca_file else None
-        self._credentials = grpc.ssl_channel_credentials(roots) if tls or ca_file else None
+        endpoints = [Endpoint(address, tls=tls, ca_file=ca_file) for address in self.addresses]
+        self._credentials = endpoints[0].credentials()
         self._token_file = token_file
         self._tokens = read_tokens(None if token_file else token, token_file)
         remote = [address for address in self.addresses if not is_local(address)]
@@ -134,7 +127,3 @@ class Brokers:
                 self._tokens = read_tokens(None, self._token_file)
         authorization = Endpoint(address, next(iter(self._tokens), None)).metadata()
         return Connection(address, self._credentials, authorization)
-
-
-def is_local(address: str) -> bool:
-    return bool(LOOPBACK.fullmatch(address.rpartition(":")[0]))

@@ -14,9 +14,10 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from policy_broker_client import logs
 from policy_broker_client.addresses import free_port, join_address, listening_hosts, open_peers
+from policy_broker_client.connection import is_local
 from policy_broker_client.errors import UserError
 from policy_broker_client.listener import MAX_DETAIL_LENGTH, bind, unity_server
-from policy_broker_client.relay.brokers import BrokerFailure, Brokers, is_local
+from policy_broker_client.relay.brokers import BrokerFailure, Brokers
 from policy_broker_client.relay.specs import Specs, is_plain_step
 from policy_broker_client.relay.uplink import Uplink
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
