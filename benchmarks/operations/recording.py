@@ -51,7 +51,7 @@ def dataset(_: Effort) -> Table:
     from support.recordings import BEHAVIOR, write_synthetic_recording
 
     table = [["policy-broker dataset", "Episodes", "Time", "Steps/s"]]
-    for steps, episode_length in ((100_000, 1000), (1_000_000, 1000), (1_000_000, 100)):
+    for steps, episode_length in ((100_000, 1000), (1_000_000, 1000), (1_000_000, 100), (1_000_000, 10)):
         with TemporaryDirectory() as scratch:
             recording = Path(scratch, "recording")
             episodes = write_synthetic_recording(recording, steps, episode_length)

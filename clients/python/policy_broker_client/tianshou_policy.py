@@ -8,7 +8,6 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.client import ActResult, BrokerError, Client, ModelSpec
 from policy_broker_client.errors import UserError
@@ -23,7 +22,7 @@ from tianshou.algorithm.algorithm_base import Policy  # noqa: E402
 from tianshou.data import Batch  # noqa: E402
 from torch.distributions import Categorical, Distribution, Independent, Normal  # noqa: E402
 
-_STATE = (further_names.HIDDEN, further_names.CELL)
+_STATE = (names.HIDDEN, names.CELL)
 
 
 class BrokerPolicy(Policy):
@@ -83,7 +82,7 @@ class BrokerPolicy(Policy):
         if state is not None:
             halves = [torch.as_tensor(state[name]).flatten(1) for name in _STATE]
             inputs[names.RECURRENT_IN] = torch.cat(halves, 1).numpy(force=True)
-        wanted = {further_names.ACT} if self._maps_actions else set()
+        wanted = {names.ACT} if self._maps_actions else set()
         if self.details:
             wanted |= set.intersection(*(set(model.further_outputs) for model in models)) - set(_STATE)
         return self.client.act(self.behavior, inputs, further_outputs=wanted, deterministic=self.deterministic)
@@ -98,7 +97,7 @@ class BrokerPolicy(Policy):
             )
         if not self._maps_actions:
             return actions.reshape(shape)
-        act = outputs[further_names.ACT].reshape(shape)
+        act = outputs[names.ACT].reshape(shape)
         if not np.allclose(self.map_action(act), actions.reshape(shape), 1e-3, 1e-4 * max(1, np.abs(actions).max())):
             raise UserError(
                 "action_space, action_scaling and action_bound_method differ from the exported policy's. "
@@ -151,24 +150,24 @@ def _state(outputs: ActResult, model: ModelSpec) -> Batch | None:
     if names.RECURRENT_OUT not in outputs:
         return None
     memory = torch.from_numpy(outputs[names.RECURRENT_OUT]).flatten(1)
-    shape = model.further_outputs.get(further_names.HIDDEN)
+    shape = model.further_outputs.get(names.HIDDEN)
     if shape is None or 2 * math.prod(shape) != memory.shape[1]:
         shape = (1, -1)
     return Batch({name: half.unflatten(1, shape) for name, half in zip(_STATE, memory.tensor_split(2, 1), strict=True)})
 
 
 def _details(outputs: ActResult, actions: ActionSpec, space: spaces.Space[Any]) -> dict[str, Any]:
-    taken = (names.CONTINUOUS_ACTIONS, names.DISCRETE_ACTIONS, names.RECURRENT_OUT, further_names.ACT)
+    taken = (names.CONTINUOUS_ACTIONS, names.DISCRETE_ACTIONS, names.RECURRENT_OUT, names.ACT)
     fields: dict[str, Any] = {name: torch.from_numpy(array) for name, array in outputs.items() if name not in taken}
-    if further_names.FRACTIONS in fields and further_names.TAU_HATS in fields and further_names.ENTROPIES in fields:
-        fields[further_names.FRACTIONS] = Batch(
-            taus=fields[further_names.FRACTIONS],
-            tau_hats=fields.pop(further_names.TAU_HATS),
-            entropies=fields.pop(further_names.ENTROPIES),
+    if names.FRACTIONS in fields and names.TAU_HATS in fields and names.ENTROPIES in fields:
+        fields[names.FRACTIONS] = Batch(
+            taus=fields[names.FRACTIONS],
+            tau_hats=fields.pop(names.TAU_HATS),
+            entropies=fields.pop(names.ENTROPIES),
         )
     if names.LOG_PROB in fields:
         fields[names.LOG_PROB] = fields[names.LOG_PROB].reshape(len(fields[names.LOG_PROB]), -1)
-    logits = fields.pop(further_names.DIST_LOGITS, fields.get(names.LOGITS) if names.LOG_PROB in fields else None)
+    logits = fields.pop(names.DIST_LOGITS, fields.get(names.LOGITS) if names.LOG_PROB in fields else None)
     if not actions.branches and names.MEAN in fields and names.STD in fields:
         mean, std = fields[names.LOGITS] = fields.pop(names.MEAN), fields.pop(names.STD)
         fields["dist"] = Independent(Normal(mean, std, validate_args=False), 1)

@@ -8,7 +8,7 @@ from policy_broker.analytics.metrics import Metrics
 from policy_broker.recording.backlog import Backlog, Drop, Ledger, Waiting
 from policy_broker.recording.files import Files, check_folder
 from policy_broker.recording.tracks import SessionTracks
-from policy_broker_client import further_names, logs, tensor_names
+from policy_broker_client import logs, tensor_names
 from policy_broker_client.recordings.format import Kind
 
 FLUSH_SECONDS = 0.5
@@ -17,7 +17,7 @@ CLOSE_SECONDS = 10.0
 
 
 class FolderRecorder:
-    extras = frozenset({tensor_names.LOG_PROB, tensor_names.VALUE_ESTIMATE, further_names.ACT})
+    extras = frozenset({tensor_names.LOG_PROB, tensor_names.VALUE_ESTIMATE, tensor_names.ACT})
 
     def __init__(self, folder: Path, metrics: Metrics) -> None:
         check_folder(folder)

@@ -13,7 +13,6 @@ from stable_baselines3.td3.policies import TD3Policy
 from torch import Tensor
 from torch.distributions import Distribution
 
-from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.export.errors import ExportError
 from policy_broker_client.export.source import Proposal, Source, box_bounds, distribution_outputs
@@ -46,7 +45,7 @@ class Sb3Source(Source):
             return Proposal(mean=policy.actor(observation))
         proposal = Proposal(further=self._values(observation))
         if isinstance(policy, DQNPolicy):
-            proposal.scores = [proposal.further[further_names.Q_VALUE]]
+            proposal.scores = [proposal.further[names.Q_VALUE]]
         for distribution in self._distributions(observation):
             proposal.adopt(distribution, sampled=self.sampled)
         if proposal.mean is not None and policy.squash_output:
@@ -68,7 +67,7 @@ class Sb3Source(Source):
 
     def _values(self, observation: Any) -> dict[str, Tensor]:
         if isinstance(self.policy, DQNPolicy):
-            return {further_names.Q_VALUE: self.policy.q_net(observation)}
+            return {names.Q_VALUE: self.policy.q_net(observation)}
         if isinstance(self.policy, ActorCriticPolicy):
             return {names.VALUE_ESTIMATE: self.policy.predict_values(observation)}
         return {}

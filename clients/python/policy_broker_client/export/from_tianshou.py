@@ -16,7 +16,6 @@ from tianshou.algorithm.modelfree.iqn import IQNPolicy
 from tianshou.data import Batch
 from torch import Tensor
 
-from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.export.source import Proposal, Source, box_bounds, branches, distribution_outputs, rows
 from policy_broker_client.spec import Shape
@@ -66,7 +65,7 @@ class TianshouSource(Source):
         elif isinstance(self.policy, DiscreteBCQPolicy):
             proposal.scores = [self._likely_values(result, allowed)]
         else:
-            proposal.scores = branches(result.get(further_names.Q_VALUE, result.logits))
+            proposal.scores = branches(result.get(names.Q_VALUE, result.logits))
         if entries := _state_entries(result.get("state")):
             self.state_shapes = {key: tuple(entry.shape[1:]) for key, entry in entries.items()}
             proposal.memory = torch.cat([entry.flatten(1) for entry in entries.values()], 1)
@@ -111,21 +110,21 @@ class TianshouSource(Source):
 
     def _further_outputs(self, batch: Batch, result: Batch) -> dict[str, Tensor]:
         passed = (
-            further_names.TAUS,
-            further_names.QUANTILES_TAU,
-            further_names.Q_VALUE,
-            further_names.IMITATION_LOGITS,
+            names.TAUS,
+            names.QUANTILES_TAU,
+            names.Q_VALUE,
+            names.IMITATION_LOGITS,
         )
         outputs = {name: result[name] for name in passed if name in result}
         # A Gaussian's "logits" are its mean and std, which have outputs of their own.
         if "logits" in result and not isinstance(self.policy.action_space, spaces.Box):
             outputs[names.LOGITS] = result.logits
         if "fractions" in result:
-            outputs[further_names.FRACTIONS] = result.fractions.taus
-            outputs[further_names.TAU_HATS] = result.fractions.tau_hats
-            outputs[further_names.ENTROPIES] = result.fractions.entropies
+            outputs[names.FRACTIONS] = result.fractions.taus
+            outputs[names.TAU_HATS] = result.fractions.tau_hats
+            outputs[names.ENTROPIES] = result.fractions.entropies
         state = _state_entries(result.get("state"))
-        if tuple(state) == (further_names.HIDDEN, further_names.CELL):
+        if tuple(state) == (names.HIDDEN, names.CELL):
             outputs |= state
         if self.critic is not None:
             outputs[names.VALUE_ESTIMATE] = self.critic(batch.obs)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.export.errors import ExportError
 from policy_broker_client.export.observations import Observer
@@ -88,7 +87,7 @@ class ServableGraph(torch.nn.Module):
         return outputs | {
             names.CONTINUOUS_ACTIONS: actions,
             names.DETERMINISTIC_CONTINUOUS_ACTIONS: self.source.map_action(mode) if sampled else actions,
-            further_names.ACT: act,
+            names.ACT: act,
         }
 
     def _discrete_outputs(self, proposal: Proposal, allowed: Tensor) -> dict[str, Tensor]:
@@ -100,8 +99,8 @@ class ServableGraph(torch.nn.Module):
             logits = [scores.log_softmax(1) for scores in masked]
             chosen = [_multinomial(branch) for branch in logits] if self.source.sampled else best
             picked = [branch.gather(1, index) for branch, index in zip(logits, chosen, strict=True)]
-            outputs = {names.LOG_PROB: torch.cat(picked, 1).sum(1), further_names.DIST_LOGITS: torch.cat(logits, 1)}
-            outputs[names.LOGITS] = outputs[further_names.DIST_LOGITS]  # Unless the policy has logits of its own.
+            outputs = {names.LOG_PROB: torch.cat(picked, 1).sum(1), names.DIST_LOGITS: torch.cat(logits, 1)}
+            outputs[names.LOGITS] = outputs[names.DIST_LOGITS]  # Unless the policy has logits of its own.
         return outputs | {
             names.DISCRETE_ACTIONS: torch.cat(chosen, 1),
             names.DETERMINISTIC_DISCRETE_ACTIONS: torch.cat(best, 1),

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
-from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.export.errors import ExportError
 
@@ -83,7 +82,7 @@ def distribution_outputs(distributions: Sequence[Distribution]) -> dict[str, Ten
     described = Proposal()
     for distribution in distributions:
         described.adopt(distribution, sampled=False)
-    outputs = {further_names.DIST_LOGITS: torch.cat(list(described.scores), 1)} if described.scores else {}
+    outputs = {names.DIST_LOGITS: torch.cat(list(described.scores), 1)} if described.scores else {}
     if described.mean is not None and described.std is not None:
         outputs |= {names.MEAN: described.mean, names.STD: described.std}
     return outputs

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.export.errors import ExportError
 from policy_broker_client.export.graph import ServableGraph
@@ -121,7 +120,7 @@ def _verify_rows_are_apart(evaluator: ReferenceEvaluator, inputs: Arrays) -> Non
 def _settle_ties(expected: NDArray[Any], outputs: Arrays, branches: list[int]) -> NDArray[Any]:
     """Rounding decides between two actions that score the same, so the model's choice stands there."""
     chosen = outputs[names.DETERMINISTIC_DISCRETE_ACTIONS]
-    scores = outputs.get(further_names.DIST_LOGITS, outputs.get(further_names.Q_VALUE))
+    scores = outputs.get(names.DIST_LOGITS, outputs.get(names.Q_VALUE))
     if scores is None or scores.size != len(chosen) * sum(branches) or expected.size != chosen.size:
         return expected
     expected = expected.reshape(chosen.shape)

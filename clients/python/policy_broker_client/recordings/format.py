@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.errors import UserError
 from policy_broker_client.spec import ActionSpec, BehaviorSpec, Shape
@@ -46,7 +45,7 @@ class Kind(NamedTuple):
     @property
     def extras(self) -> dict[str, Shape]:
         """The further outputs that are kept. They are NaN in a row whose model has none."""
-        return {names.LOG_PROB: (), names.VALUE_ESTIMATE: (), further_names.ACT: (self.continuous,)}
+        return {names.LOG_PROB: (), names.VALUE_ESTIMATE: (), names.ACT: (self.continuous,)}
 
     @property
     def row(self) -> np.dtype[np.void]:

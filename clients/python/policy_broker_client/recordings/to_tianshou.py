@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from policy_broker_client import further_names
 from policy_broker_client import tensor_names as names
 from policy_broker_client.extras import require_extra
 from policy_broker_client.recordings.episodes import Episode
@@ -104,5 +103,5 @@ def _actions(episodes: list[Episode]) -> Any:
 
 def _unmapped(episode: Episode) -> NDArray[np.float32]:
     """Tianshou's buffers hold an action from before clipping and scaling, and `logp_old` belongs to that one."""
-    act = episode.extras.get(further_names.ACT)
+    act = episode.extras.get(names.ACT)
     return episode.continuous_actions if act is None else np.where(np.isnan(act), episode.continuous_actions, act)
