@@ -147,3 +147,17 @@ def test_compression_can_change_between_steps():
     for write in (float_image, float_image, png_image, float_image):
         (observed,) = decode(decoder, [record(0, write(image, "4.1.0"))])
         np.testing.assert_allclose(observed.tensors[0][0], image, atol=1e-7)
+
+
+def test_a_stack_that_moves_on_a_frame_each_step_is_read_in_full():
+    decoder, films = ObservationDecoder((4, 1, 0)), [picture(18, 5, 6, seed=agent) for agent in range(2)]
+    for start in range(0, 12, 3):
+        stacks = [film[start : start + 9] for film in films]
+        (observed,) = decode(decoder, [record(agent, png_image(each, stacks=3)) for agent, each in enumerate(stacks)])
+        np.testing.assert_allclose(observed.tensors[0], stacks, atol=1e-7)
+
+
+def test_a_changed_byte_in_a_png_is_noticed():
+    file = bytearray(png_file(picture(3, 4, 5), level=0))
+    file[-30] ^= 1
+    assert "corrupt" in error_of(png_observation((3, 4, 5), bytes(file)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from kornia_rs.image import Image
 from numpy.typing import ArrayLike, NDArray
 
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import PNG, ObservationProto
@@ -39,8 +40,6 @@ def png_image(
     image: ArrayLike, package_version: str = "4.0.0", name: str = "CameraSensor", stacks: int = 1
 ) -> ObservationProto:
     """With `stacks`, the channels are that many frames, oldest first, and a channel mapping says so."""
-    import imagecodecs
-
     pixels = np.round(np.asarray(image) * 255).astype(np.uint8)
     observation = _image_header(pixels.shape, package_version, name)
     observation.compression_type = PNG
@@ -49,7 +48,7 @@ def png_image(
     for index, frame in enumerate(np.split(pixels, stacks)):
         sources = _source_channels(len(frame))
         planes = np.stack([frame[source] if source >= 0 else np.zeros_like(frame[0]) for source in sources], axis=-1)
-        files += [bytes(imagecodecs.png_encode(rgb.copy())) for rgb in np.split(planes, len(sources) // 3, axis=-1)]
+        files += [Image(rgb.copy()).encode("png") for rgb in np.split(planes, len(sources) // 3, axis=-1)]
         mapping += [source + index * len(frame) if source >= 0 else -1 for source in sources]
     observation.compressed_data = b"".join(files)
     if stacks > 1:

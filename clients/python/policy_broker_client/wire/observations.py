@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.communicator_objects import unity_pb2
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord, FloatColumns, Observation
 from policy_broker_client.wire.handshake import Version
@@ -16,10 +17,13 @@ from policy_broker_client.wire.limits import (
     MAX_SENSORS_PER_AGENT,
     enforce,
 )
-from policy_broker_client.wire.png import BadImageError, decode_pngs
+from policy_broker_client.wire.png import BadImageError, Frames, decode_pngs
 from policy_broker_client.wire.sensors import BadSensorError, Sensor, read_sensor
 
 Floats = NDArray[np.float32]
+# Bounds on the frames that one decoder keeps. Each float stands for a byte there.
+_REMEMBERED_STACKS = 256
+_REMEMBERED_FLOATS = 2**23
 _FLOAT = np.dtype("<f4")
 
 
@@ -33,7 +37,7 @@ class Layout:
         self.problem = problem
         self.compressed = any(sensor.compressed for sensor in sensors)
         self.width = sum(sensor.size for sensor in sensors)
-        self.spans = [slice(*ends) for ends in pairwise(accumulate((sensor.size for sensor in sensors), initial=0))]
+        self._spans = [slice(*ends) for ends in pairwise(accumulate((sensor.size for sensor in sensors), initial=0))]
         self._dimensions = [size for sensor in sensors for size in sensor.declared_shape]
         self._block_bytes = [4 * sensor.size for sensor in sensors if sensor.size]
         self._only_vectors = all(len(shape) == 1 for shape in self.shapes)
@@ -51,17 +55,26 @@ class Layout:
             return np.ndarray((count, self.width), _FLOAT, bytearray().join(blocks))
         return None
 
-    def split(self, floats: Floats, *, as_sent: bool) -> tuple[Floats, list[Floats]]:
-        """Cuts [N, width] into the joined rank-1 sensors and the others. Unless `as_sent`, images are planar."""
+    def split(self, floats: Floats) -> tuple[Floats, list[Floats]]:
+        """Cuts [N, width] into the joined rank-1 sensors and the others."""
         if self._only_vectors:
             return floats, []
         vectors, tensors = [floats[:, :0]], []
-        for sensor, span in zip(self.sensors, self.spans, strict=True):
+        for sensor, span in zip(self.sensors, self._spans, strict=True):
             if len(sensor.shape) == 1:
                 vectors.append(floats[:, span])
             else:
-                tensors.append(_shaped(floats[:, span], sensor, as_sent and sensor.interleaved))
+                tensors.append(_shaped(floats[:, span], sensor))
         return np.concatenate(vectors, axis=1), tensors
+
+    def allocate(self, count: int) -> list[Floats]:
+        """Room for each sensor. A PNG of one frame is kept pixel by pixel, as it comes and as convolutions want it."""
+        return [
+            _channels_last(np.empty((count, sensor.size), _FLOAT), sensor.shape)
+            if sensor.compressed and len(sensor.shape) == 3 and sensor.shape[0] == 3
+            else np.empty((count, *sensor.shape), _FLOAT)
+            for sensor in self.sensors
+        ]
 
 
 @dataclass(slots=True)
@@ -87,6 +100,8 @@ class ObservationDecoder:
         self._true_images = true_images
         self._layouts: dict[object, Layout] = {}
         self._uniform: Layout | None = None
+        # The last frames of stacked cameras, by agent id and sensor. The oldest entry comes first.
+        self._stacks: dict[tuple[int, Sensor], Frames] = {}
 
     @property
     def expects_floats(self) -> bool:
@@ -96,13 +111,13 @@ class ObservationDecoder:
     def decode(self, records: Sequence[AgentRecord], columns: FloatColumns | None = None) -> list[Observed]:
         layout = self._uniform
         if layout and columns and (floats := layout.read_columns(records, columns)) is not None:
-            return [Observed(layout, range(len(records)), *layout.split(floats, as_sent=True), {})]
+            return [Observed(layout, range(len(records)), *layout.split(floats), {})]
         groups = self._group_by_layout(records)
         floats_needed = sum(layout.width * len(members) for layout, members in groups.items())
         enforce("decoded floats in a step", floats_needed, MAX_DECODED_FLOATS_PER_STEP)
         layout, *others = groups
         self._uniform = None if others or layout.compressed or layout.problem else layout
-        return [_read_records(layout, members) for layout, members in groups.items()]
+        return [self._read_records(layout, members, records) for layout, members in groups.items()]
 
     def _group_by_layout(self, records: Sequence[AgentRecord]) -> dict[Layout, dict[int, list[Observation]]]:
         if len(self._layouts) >= MAX_LAYOUTS_PER_BEHAVIOR:
@@ -126,39 +141,53 @@ class ObservationDecoder:
         except BadSensorError as error:
             return Layout((), str(error))
 
+    def _read_records(
+        self, layout: Layout, members: dict[int, list[Observation]], records: Sequence[AgentRecord]
+    ) -> Observed:
+        arrays = layout.allocate(len(members))
+        errors = {}
+        for index, (row, observations) in enumerate(members.items()):
+            try:
+                if layout.problem:
+                    raise BadSensorError(layout.problem)
+                for sensor, array, observation in zip(layout.sensors, arrays, observations, strict=True):
+                    self._read_observation(observation, sensor, records[row], array[index])
+            except BadSensorError as error:
+                errors[index] = str(error)
+                for array in arrays:
+                    array[index] = 0
+        vectors = np.concatenate([np.empty((len(members), 0), _FLOAT), *(a for a in arrays if a.ndim == 2)], axis=1)
+        return Observed(layout, list(members), vectors, [array for array in arrays if array.ndim > 2], errors)
 
-def _read_records(layout: Layout, members: dict[int, list[Observation]]) -> Observed:
-    floats = np.empty((len(members), layout.width), np.float32)
-    errors = {}
-    for index, observations in enumerate(members.values()):
+    def _read_observation(self, observation: Observation, sensor: Sensor, record: AgentRecord, out: Floats) -> None:
         try:
-            if layout.problem:
-                raise BadSensorError(layout.problem)
-            for sensor, span, observation in zip(layout.sensors, layout.spans, observations, strict=True):
-                _read_observation(observation, sensor, floats[index, span].reshape(sensor.shape))
-        except BadSensorError as error:
-            errors[index] = str(error)
-            floats[index] = 0
-    return Observed(layout, list(members), *layout.split(floats, as_sent=False), errors)
+            if observation.compression_type == unity_pb2.NONE:
+                block = observation.floats.block
+                if len(block) != out.nbytes:
+                    raise BadSensorError(f"{len(block) / 4:g} floats came")
+                out[...] = _shaped(np.frombuffer(block, _FLOAT)[None], sensor)[0]
+            elif not (sensor.compressed and out.ndim == 3 and out.size):
+                raise BadSensorError(f"compression type {observation.compression_type} does not apply to it")
+            elif mapping := observation.channel_mapping[:]:
+                self._read_stack(observation.pngs, mapping, (record.id, sensor), out)
+            else:
+                decode_pngs(observation.pngs, (), out)
+        except (BadImageError, BadSensorError) as error:
+            declared = f"sensor {sensor.name!r} declares {list(sensor.declared_shape)}"
+            raise BadSensorError(f"{declared}, but {error}") from error
+
+    def _read_stack(self, pngs: bytes, mapping: list[int], key: tuple[int, Sensor], out: Floats) -> None:
+        frames = decode_pngs(pngs, mapping, out, self._stacks.pop(key, {}))
+        if sum(map(len, frames)) <= out.nbytes:  # a file can be padded to any length
+            self._stacks[key] = frames
+        while len(self._stacks) > min(_REMEMBERED_FLOATS // out.size, _REMEMBERED_STACKS):
+            del self._stacks[next(iter(self._stacks))]
 
 
-def _read_observation(observation: Observation, sensor: Sensor, out: Floats) -> None:
-    try:
-        if observation.compression_type == unity_pb2.NONE:
-            block = observation.floats.block
-            if len(block) != out.nbytes:
-                raise BadSensorError(f"{len(block) / 4:g} floats came")
-            out[...] = _shaped(np.frombuffer(block, _FLOAT)[None], sensor, sensor.interleaved)[0]
-        elif sensor.compressed and out.ndim == 3 and out.size:
-            decode_pngs(observation.pngs, observation.channel_mapping[:], out)
-        else:
-            raise BadSensorError(f"compression type {observation.compression_type} does not apply to it")
-    except (BadImageError, BadSensorError) as error:
-        raise BadSensorError(f"sensor {sensor.name!r} declares {list(sensor.declared_shape)}, but {error}") from error
+def _shaped(floats: Floats, sensor: Sensor) -> Floats:
+    return _channels_last(floats, sensor.shape) if sensor.interleaved else floats.reshape(len(floats), *sensor.shape)
 
 
-def _shaped(floats: Floats, sensor: Sensor, interleaved: bool) -> Floats:
-    if interleaved:
-        channels, height, width = sensor.shape
-        return floats.reshape(len(floats), height, width, channels).transpose(0, 3, 1, 2)
-    return floats.reshape(len(floats), *sensor.shape)
+def _channels_last(floats: Floats, shape: Shape) -> Floats:
+    channels, height, width = shape
+    return floats.reshape(len(floats), height, width, channels).transpose(0, 3, 1, 2)

@@ -1,21 +1,23 @@
 """Compressed observations: PNG files back to back, decoded to the floats that `mlagents_envs` would give."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
-from imagecodecs import PngError, png_decode
+from kornia_rs import io as image_io
 from numpy.typing import NDArray
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK_HEAD = struct.Struct(">I4s")
 _CHUNK_OVERHEAD = 12  # length, type and checksum
 _IMAGE_HEAD = struct.Struct(">16xIIBB")
-_PLANES_OF_COLOR_TYPE = {2: 3, 6: 4}
+_COLOR_TYPES = {2: "rgb", 6: "rgba"}
 _FULL = np.float32(255)
 
 Planes = NDArray[np.uint8]
+Frames = Mapping[bytes, Planes]
+_NO_FRAMES: Frames = {}
 
 
 class BadImageError(ValueError):
@@ -50,13 +52,17 @@ def png_size(data: bytes) -> tuple[int, int] | None:
     return height, width
 
 
-def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32]) -> None:
-    """Fills `out`, which is [channels, height, width]."""
+def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32], known: Frames = _NO_FRAMES) -> Frames:
+    """Fills `out`, which is [channels, height, width].
+
+    Returns the decoded files. A stacked sensor sends all but the oldest again, so pass them back as `known`.
+    """
     channels, height, width = out.shape
     sources = _sources(tuple(mapping), channels)
     # With a mapping, one file too many is read so as to notice it. Without one, the rest is padding.
     files = split_pngs(data, len(mapping) // 3 + 1 if mapping else (channels + 2) // 3)
-    images = [_decode(file, (height, width)) for file in files]
+    frames = {file: known[file] if file in known else _decode(file, (height, width)) for file in files}
+    images = [frames[file] for file in files]
     found, wanted = sum(map(len, images)), len(mapping) or channels
     if mapping and found < wanted:
         images = _with_blank_frames(images, wanted)
@@ -68,10 +74,11 @@ def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32]) -
         for image in images:
             np.divide(image[: len(out)], _FULL, out=out[: len(image)])
             out = out[len(image) :]
-        return
+        return frames
     planes = np.concatenate(images)
     for channel, members in enumerate(sources):
         np.divide(planes[members].sum(axis=0, dtype=np.float32), _FULL * len(members), out=out[channel])
+    return frames
 
 
 @lru_cache(maxsize=64)
@@ -94,13 +101,13 @@ def _decode(file: bytes, size: tuple[int, int]) -> Planes:
     if (found := png_size(file)) != size:
         raise BadImageError(f"a PNG's height and width are {found}, where {size} were expected")
     _, _, depth, color = _IMAGE_HEAD.unpack_from(file)
-    if depth != 8 or color not in _PLANES_OF_COLOR_TYPE:
+    if depth != 8 or color not in _COLOR_TYPES:
         raise BadImageError(f"a PNG has bit depth {depth} and colour type {color}, where 8-bit RGB was expected")
     try:
-        pixels: Planes = png_decode(file)
-    except (PngError, ValueError) as error:
+        pixels: Planes = image_io.decode_image_png_u8(file, size, _COLOR_TYPES[color])
+    except Exception as error:  # the library has no class of its own
         raise BadImageError(f"a PNG is corrupt: {error}") from error
-    return pixels.transpose(2, 0, 1)[: _PLANES_OF_COLOR_TYPE[color]]  # libpng makes a plane of a transparent colour
+    return pixels.transpose(2, 0, 1)
 
 
 def _with_blank_frames(images: list[Planes], planes: int) -> list[Planes]:
