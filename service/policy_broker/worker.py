@@ -1,9 +1,12 @@
 """One process that serves players: the core, its gRPC port, and the chores that keep both current."""
 
 import gc
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -28,6 +31,7 @@ class Worker:
         self._number = number
         self._stopping = threading.Event()
         self._chores: list[threading.Thread] = []
+        _take_turns_on_one_core()
         metrics = Metrics()
         self._recorder = None
         if settings.record:
@@ -84,3 +88,13 @@ class Worker:
 
         self._chores.append(threading.Thread(target=loop, name=name, daemon=True))
         self._chores[-1].start()
+
+
+def _take_turns_on_one_core() -> None:
+    """On one core a thread that wakes pushes out the one that woke it, finds the GIL taken, and sleeps again.
+
+    That doubles the context switches of a step, and this policy turns it off. Threads started later inherit it.
+    """
+    if sys.platform == "linux" and len(os.sched_getaffinity(0)) == 1 and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

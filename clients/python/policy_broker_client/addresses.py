@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+import sys
 from urllib.parse import quote
 
 import psutil
@@ -36,16 +37,15 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         return _listen(host, port)
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            problem = f"the port is in use. Stop the broker, relay or trainer on it, or choose another with {flag}"
-        else:
-            problem = f"{error.strerror}. Check --host and {flag}"
-        raise UserError(f"cannot listen on {join_address(host, port)}: {problem}") from error
+        raise _cannot_listen(host, port, flag, error) from error
 
 
 def free_port(hosts: list[str], port: int, flag: str) -> int:
     """Fails, in plainer words than gRPC's, unless the port is free on every host. Port 0 picks one."""
     for host in hosts:
+        # macOS and Windows let a loopback listener start beside one on every address, such as a trainer's.
+        if port and sys.platform != "linux" and is_loopback(host) and _answers(host, port):
+            raise _cannot_listen(host, port, flag, OSError(errno.EADDRINUSE, "in use"))
         with listen(host, port, flag) as listener:
             port = listener.getsockname()[1]
     return port
@@ -56,14 +56,32 @@ def open_peers() -> set[str]:
     peers = set()
     for connection in psutil.Process().net_connections("tcp"):
         if connection.raddr and connection.status == psutil.CONN_ESTABLISHED:
-            peers.add(_peer(*connection.raddr))
+            peers.add(peer_name(*connection.raddr))
     return peers
 
 
-def _peer(host: str, port: int) -> str:
+def peer_name(host: str, port: int) -> str:
     address = ipaddress.ip_address(host)
-    address = getattr(address, "ipv4_mapped", None) or address
+    if isinstance(address, ipaddress.IPv6Address) and int(address) > 1:
+        # gRPC takes IPv4 on IPv6 sockets. Linux reports such a peer as ::ffff:a.b.c.d, and macOS as ::a.b.c.d.
+        address = address.ipv4_mapped or ipaddress.ip_address(int(address))
     return f"ipv{address.version}:{quote(join_address(str(address), port), safe=':')}"
+
+
+def _cannot_listen(host: str, port: int, flag: str, error: OSError) -> UserError:
+    if error.errno == errno.EADDRINUSE:
+        problem = f"the port is in use. Stop the broker, relay or trainer on it, or choose another with {flag}"
+    else:
+        problem = f"{error.strerror}. Check --host and {flag}"
+    return UserError(f"cannot listen on {join_address(host, port)}: {problem}")
+
+
+def _answers(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=0.1).close()
+    except OSError:
+        return False
+    return True
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,13 +1,15 @@
 """A gRPC server that Unity can call, as the broker and the relay both run one."""
 
+import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from policy_broker_client import logs
 from policy_broker_client.addresses import join_address
 from policy_broker_client.errors import UserError
 from policy_broker_client.stubs.communicator_objects import unity_pb2
+from policy_broker_client.threads import CallThreads
 from policy_broker_client.wire.limits import MAX_REQUEST_BYTES
 
 UNITY_SERVICE = unity_pb2.DESCRIPTOR.services_by_name["UnityToExternalProto"].full_name
@@ -18,8 +20,9 @@ MAX_DETAIL_LENGTH = 600
 def unity_server(
     exchange: Callable[[bytes, grpc.ServicerContext], bytes], threads: int, *, share_port: bool = False
 ) -> grpc.Server:
+    _allow_open_files(3 * threads)
     server = grpc.server(
-        ThreadPoolExecutor(threads, "call"),
+        CallThreads(threads),
         options=[
             # gRPC shares a port with any other process that asks, unless told not to.
             ("grpc.so_reuseport", share_port),
@@ -50,3 +53,20 @@ def bind(server: grpc.Server, hosts: list[str], port: int, credentials: grpc.Ser
                 server.add_insecure_port(address)
         except RuntimeError as error:
             raise UserError(f"cannot listen on {address}. Choose another port with --port") from error
+
+
+def _allow_open_files(wanted: int) -> None:
+    """Every player takes a socket or two. The usual limit is 256 or 1,024, and past it a hello hangs."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    possible = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    try:
+        if soft != resource.RLIM_INFINITY and soft < possible:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (possible, hard))
+    except (ValueError, OSError):  # macOS has a further cap of its own
+        possible = soft
+    if possible < wanted // 3:
+        logs.warning("few_open_files", detail=f"only {possible} files may be open, and each player takes one")

@@ -1,26 +1,34 @@
 """Batches the work of many threads with no timer and no thread of its own.
 
 The thread that finds the policy free runs everything that is queued for it. A lone caller therefore never waits,
-and under load each run takes whatever arrived during the one before.
+and under load each run takes whatever arrived during the one before, and what other threads are about to hand in.
 """
 
+import os
 import threading
 from collections import deque
-from collections.abc import Callable
-from time import perf_counter
+from collections.abc import Callable, Hashable
+from functools import partial
+from time import perf_counter, sleep
 
 from policy_broker.inference.batch import Batch, Decisions, join_batches
 from policy_broker.inference.interface import Policy
 
 # Past this much input, joining batches costs more in copying than it saves.
 _MAX_JOINED_FLOATS = 2**17
+# A policy that ran for another caller this recently is under load.
+_BUSY_SECONDS = 0.002
+_MAX_YIELDS = 8
+# On Windows, a sleep of no length is the yield.
+_yield_processor = getattr(os, "sched_yield", partial(sleep, 0))
 
 
 class Job:
-    __slots__ = ("batch", "error", "result", "started", "submitted", "wake")
+    __slots__ = ("batch", "caller", "error", "result", "started", "submitted", "wake")
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, caller: Hashable) -> None:
         self.batch = batch
+        self.caller = caller
         self.submitted = self.started = perf_counter()
         self.result: Decisions | None = None
         self.error: Exception | None = None
@@ -35,10 +43,13 @@ class Batcher:
         self._queue: deque[Job] = deque()
         self._mutex = threading.Lock()
         self._running = False
+        self._last_run_ended = 0.0
+        # None after a run for several.
+        self._last_caller: Hashable = None
 
-    def submit(self, batch: Batch) -> Job:
+    def submit(self, batch: Batch, caller: Hashable = 0) -> Job:
         """Nothing runs until somebody waits, so submit all that is at hand first."""
-        job = Job(batch)
+        job = Job(batch, caller)
         self._queue.append(job)
         return job
 
@@ -61,9 +72,14 @@ class Batcher:
         return job.result
 
     def _lead(self) -> None:
+        first = self._queue[0]
+        if first.caller != self._last_caller and first.submitted - self._last_run_ended < _BUSY_SECONDS:
+            self._let_others_join()
         jobs = self._take()
         try:
             self._run(jobs)
+            self._last_run_ended = perf_counter()
+            self._last_caller = first.caller if len(jobs) == 1 else None
         finally:
             with self._mutex:
                 self._running = False
@@ -73,6 +89,14 @@ class Batcher:
                     if job.wake:
                         job.wake.release()
                         job.wake = None
+
+    def _let_others_join(self) -> None:
+        """Threads that are ready to run get the processor while they add work. With none, this returns at once."""
+        for _ in range(_MAX_YIELDS):
+            queued = len(self._queue)
+            _yield_processor()
+            if len(self._queue) == queued:
+                return
 
     def _take(self) -> list[Job]:
         queue = self._queue

@@ -58,6 +58,7 @@ class PolicySession:
         self.behavior, team = split_behavior_key(key)
         true_images = context.settings.behavior(self.behavior).uncompressed_images == "true_image"
         self.decoder = ObservationDecoder(greeting.package, true_images)
+        self._player = player
         self._key = key
         self._greeting = greeting
         self._report = SessionReport(context.analytics, player, self.behavior, team)
@@ -193,7 +194,7 @@ class PolicySession:
         if fresh := engine.fresh_memory:
             memories = bytearray().join([agent.memory or fresh for agent in agents])
             batch.memory = np.ndarray((len(agents), len(fresh) // 4), np.float32, memories)
-        turn.runs.append(_Run(engine, places, agents, engine.batcher.submit(batch)))
+        turn.runs.append(_Run(engine, places, agents, engine.batcher.submit(batch, self._player)))
 
     def _collect(self, turn: Turn, run: _Run) -> Decisions | None:
         try:

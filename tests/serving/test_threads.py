@@ -1,0 +1,38 @@
+import threading
+
+from policy_broker_client import threads
+from policy_broker_client.addresses import peer_name
+from policy_broker_client.threads import CallThreads
+from support.broker import eventually
+
+
+def test_calls_past_the_limit_wait_their_turn_and_idle_threads_end(monkeypatch):
+    monkeypatch.setattr(threads, "IDLE_SECONDS", 0.05)
+    pool, together = CallThreads(4), threading.Barrier(4, timeout=30)
+
+    def call():
+        together.wait()
+        return threading.current_thread()
+
+    for _ in range(2):
+        used = {future.result(30) for future in [pool.submit(call) for _ in range(12)]}
+        assert len(used) == 4
+        eventually(lambda used=used: sum(thread.is_alive() for thread in used) == 1)
+
+
+def test_a_call_waits_when_the_system_allows_no_more_threads(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    pool, release = CallThreads(4), threading.Event()
+    pool.submit(release.wait)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    waiting = pool.submit(str, 7)
+    release.set()
+    assert waiting.result(30) == "7"
+
+
+def test_a_peer_is_spelt_as_grpc_spells_it_on_any_system():
+    assert {peer_name(host, 5) for host in ("127.0.0.1", "::ffff:127.0.0.1", "::127.0.0.1")} == {"ipv4:127.0.0.1:5"}
+    assert peer_name("::1", 5) == "ipv6:%5B::1%5D:5"
+    assert peer_name("2001:db8::7", 5) == "ipv6:%5B2001:db8::7%5D:5"
