@@ -1,6 +1,8 @@
 """Builds the settings from flags, variables and a file, and words what is wrong with them."""
 
 import difflib
+import os
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,21 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsError
 
-from policy_broker.settings import BehaviorSettings, EngineSettings, Settings
+from policy_broker.settings import ENVIRONMENT_PREFIX, BehaviorSettings, EngineSettings, Settings
 from policy_broker.yaml_files import read_yaml
 from policy_broker_client.errors import UserError
 
 _PATH_KEYS = ("models", "record", "token_file", "tls_cert", "tls_key")
+_CASE_SENSITIVE_VARIABLES = (f"{ENVIRONMENT_PREFIX}BEHAVIORS__", f"{ENVIRONMENT_PREFIX}ENVIRONMENT_PARAMETERS__")
 _SECTIONS: dict[str, type[BaseModel]] = {"engine": EngineSettings, "behaviors": BehaviorSettings}
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
     """Flags that are None were not given."""
+    for variable in os.environ:
+        if variable.upper().startswith(_CASE_SENSITIVE_VARIABLES):
+            whole = variable.split("__")[0]
+            raise UserError(f"{variable}: a name would lose its letter case. Use the config file, or JSON in {whole}")
     from_file = _read_config(config) if config else {}
 
     class Layered(Settings):
@@ -53,7 +60,7 @@ def _read_config(config: Path) -> dict[str, Any]:
             return {located(key): weight for key, weight in path.items()}
         if not isinstance(path, str):
             return path
-        if not path.isprintable():
+        if any(unicodedata.category(character) == "Cc" for character in path):
             raise UserError(f"{config}: the path {path!r} holds a control character. Put it in single quotes")
         return folder / Path(path.replace("\\", "/")).expanduser()
 

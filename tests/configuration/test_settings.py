@@ -92,3 +92,15 @@ def test_a_mistake_gets_one_line_with_its_remedy(config, text, message):
 def test_a_file_in_a_legacy_encoding_is_not_guessed_at(config):
     with pytest.raises(UserError, match="save it as UTF-8"):
         config("models: modèles", "cp1252")
+
+
+def test_a_path_may_hold_any_scripts_spaces(config, tmp_path):
+    assert config("models: 学習\u3000結果").models == tmp_path / "学習\u3000結果"
+
+
+def test_names_in_variables_keep_their_letter_case(monkeypatch):
+    monkeypatch.setenv("POLICY_BROKER_BEHAVIORS", '{"Walker": {"deterministic": true}}')
+    assert load_settings({}).is_deterministic("Walker")
+    monkeypatch.setenv("POLICY_BROKER_ENVIRONMENT_PARAMETERS__Gravity", "1")
+    with pytest.raises(UserError, match="JSON in POLICY_BROKER_ENVIRONMENT_PARAMETERS"):
+        load_settings({})

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import unicodedata
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +50,18 @@ def test_a_copy_of_a_finished_run_still_gives_the_final_model(tmp_path):
     write(tmp_path, {"A/A-100.onnx": 10, "A/A-200.onnx": 11, "A.onnx": 12, "run_logs/training_status.json": 0})
     listed = [{"file_path": rf"results\old\A\A-{step}.onnx"} for step in (100, 200)]
     (tmp_path / "run_logs/training_status.json").write_text(json.dumps({"A": {"checkpoints": listed}, "metadata": {}}))
+    write(tmp_path, {"run_logs/training_status.json": 13})
     assert best(tmp_path) == {"A": "A.onnx"}
+    write(tmp_path, {"A.onnx": 9000})  # rolled back to an old checkpoint, with its old time
+    assert best(tmp_path) == {"A": "A.onnx"}
+    write(tmp_path, {"A/A-100.onnx": -500})  # trained again under the same run id
+    assert best(tmp_path) == {"A": "A-100.onnx"}
+
+
+def test_a_behaviors_folder_can_be_named_by_a_dot(tmp_path, monkeypatch):
+    write(tmp_path, {"A/A-100.onnx": 0})
+    monkeypatch.chdir(tmp_path / "A")
+    assert best(Path()) == {"A": "A-100.onnx"}
 
 
 @pytest.mark.parametrize("file", ["A.onnx", "A/A-100.onnx"])

@@ -196,7 +196,7 @@ def test_a_file_in_another_format_is_explained_to_its_behavior(served):
     player = core.join(BALL, ACTIONS[BALL])
     player.decide(record(0, A))
     assert ".onnx" in player.status()["fallbacks"]["no_model"]["detail"]
-    assert "Ball.nn was refused" in player.status()["fallbacks"]["no_model"]["detail"]
+    assert "Ball.nn cannot be served" in player.status()["fallbacks"]["no_model"]["detail"]
     assert list(core.broker.behaviors()) == ["Memory"]
 
 
@@ -259,3 +259,38 @@ def test_a_running_broker_notices_a_first_model_and_a_kubernetes_style_update(se
         assert plays(versions[0])
         mount(versions[1])
         eventually(lambda: plays(versions[1]))
+
+
+def test_a_renamed_model_follows_the_side_file_that_its_graph_names(served, versions, tmp_path):
+    def export(version):
+        folder = tmp_path / version.stem
+        folder.mkdir()
+        options = {"save_as_external_data": True, "location": "run.onnx.data", "size_threshold": 0}
+        onnx.save(onnx.load(version), folder / "run.onnx", **options)
+        return folder
+
+    old, new = map(export, versions)
+    publish(old / "run.onnx", served / "Memory.onnx")
+    core = Core(served)
+    assert "run.onnx.data" in core.broker.status()["refused_models"][0]["reason"]
+    names = set()
+    for folder, version in zip((old, new), versions, strict=True):
+        publish(folder / "run.onnx.data", served / "run.onnx.data")
+        core.notice_files()
+        assert_same(core.join(MEMORY, ACTIONS[MEMORY]).decide(record(0, A)), episode(version, A))
+        names.add(core.broker.status()["models"][0]["model"])
+    assert len(names) == 2
+
+
+def test_a_file_that_cannot_be_read_for_a_while_is_tried_again(served, monkeypatch):
+    def locked(*_, **__):
+        raise PermissionError(13, "Another process is using it")
+
+    write_ball(served / "Ball.onnx")
+    with monkeypatch.context() as patch:
+        patch.setattr("pathlib.Path.open", locked)
+        core = Core(served)
+        core.notice_files()
+    assert "Another process" in core.broker.status()["refused_models"][0]["reason"]
+    core.notice_files()
+    assert (list(core.broker.behaviors()), core.metric("model_loads_total", result="failed")) == (["Ball"], 1)

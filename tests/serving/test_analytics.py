@@ -153,3 +153,13 @@ def test_a_players_text_stays_text_everywhere(broker):
     ]
     assert any(sample.labels.get("behavior", "").endswith("../機") for sample in samples)
     assert all(value.isprintable() for sample in samples for value in sample.labels.values())
+
+
+def test_a_groups_reward_is_reported_apart_and_an_episode_with_an_idle_action_is_not_credited(models):
+    core = Core(models)
+    player = core.join(BALL, ACTIONS[BALL])
+    player.decide(record(0, point(0), group_id=1, group_reward=0.5), record(1, point(0)), record(2, [float("nan")] * 4))
+    ends = record(0, point(0), done=True, group_id=1, group_reward=1), record(1, point(0), done=True, reward=2)
+    player.decide(*ends, record(2, point(0), done=True, reward=100))
+    assert (core.metric("episode_group_return_sum"), core.metric("episode_group_return_count")) == (1.5, 1)
+    assert (core.metric("episode_return_sum"), core.metric("episodes_total", model="none")) == (2, 1)

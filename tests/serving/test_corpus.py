@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.oracle import Oracle
 
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from support.behaviors import assert_same
 from support.broker import RunningBroker
+from support.oracle import Oracle
 from support.playing import EXCHANGE, actions_in, connect, decide, raw_channel, read_capture, record
 from support.unity_host import PACKAGES, start_unity, unity_result
 

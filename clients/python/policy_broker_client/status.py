@@ -90,7 +90,7 @@ def _session_rows(players: list[Document]) -> Iterator[tuple[object, ...]]:
 
 def _advice(status: Document) -> Iterator[str]:
     for refused in status["refused_models"]:
-        yield f"{refused['file']} was refused: {refused['reason']}"
+        yield refused["reason"]
     if status["ready"] and not status["models"]:
         yield "No model is loaded. Put a <Behavior>.onnx in the models folder: it is picked up within seconds."
     if not status["players"]:

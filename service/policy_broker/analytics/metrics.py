@@ -125,6 +125,9 @@ class Metrics:
         )
         self.episodes = add(Counter, "episodes", "Episodes ended.", (*by_model, "ending"))
         self.episode_return = add(Summary, "episode_return", "Returns of episodes that one model played.", by_model)
+        self.episode_group_return = add(
+            Summary, "episode_group_return", "Group rewards of those episodes, for agents in a group.", by_model
+        )
         self.episode_length = add(
             Summary, "episode_length_decisions", "Lengths of episodes that one model played.", by_model
         )

@@ -76,7 +76,9 @@ class SessionReport:
     def memory_reset(self, reason: str) -> None:
         self._metrics.memory_resets.labels(self._behavior, reason).inc()
 
-    def episode_ended(self, model: str | None, episode_return: float, length: int, *, interrupted: bool) -> None:
+    def episode_ended(
+        self, model: str | None, episode_return: float, group_return: float | None, length: int, *, interrupted: bool
+    ) -> None:
         self._episodes += 1
         ending = "interrupted" if interrupted else "terminated"
         self._metrics.episodes.labels(self._behavior, model or NO_MODEL, ending).inc()
@@ -84,6 +86,8 @@ class SessionReport:
             self._returns.append(episode_return)
             self._metrics.episode_return.labels(self._behavior, model).observe(episode_return)
             self._metrics.episode_length.labels(self._behavior, model).observe(length)
+        if model and group_return is not None and math.isfinite(group_return):
+            self._metrics.episode_group_return.labels(self._behavior, model).observe(group_return)
 
     def status(self) -> dict[str, Any]:
         returns, problems = self._returns.copy(), self._problems.copy()

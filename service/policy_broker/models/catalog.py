@@ -1,15 +1,16 @@
 """Which models serve each behavior and team, kept up to date with the files."""
 
 import difflib
-import hashlib
+import errno
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from policy_broker.analytics.metrics import Metrics
-from policy_broker.inference.interface import Model, ModelRefusedError
-from policy_broker.models.discovery import ANY_BEHAVIOR, ModelFile, behavior_of, discover
+from policy_broker.inference.interface import Model
+from policy_broker.models.discovery import ANY_BEHAVIOR, ModelFile, behavior_of, discover, usual_side_file
+from policy_broker.models.identity import digest_of, side_files_of
 from policy_broker.models.loaded import LoadedModel
 from policy_broker.models.slot import Slot
 from policy_broker.settings import BUNDLED_POLICIES, Settings
@@ -49,15 +50,19 @@ class Catalog:
         self._sources = model_sources(settings)
         self._default = next((path for path, wanted in self._sources.items() if wanted is None), None)
         self._slots: dict[tuple[Path, str], Slot] = {}
+        self._side_files: dict[Path, list[Path]] = {}
 
     def refresh(self, loader: Loader, *, settle: bool = True) -> None:
         for source, wanted in self._sources.items():
-            found = discover(source)
+            found = discover(source, self._side_files)
             for name in sorted({*found, *(name for path, name in self._slots if path == source)}):
                 if wanted is not None and name not in (*wanted, ANY_BEHAVIOR):
                     continue
                 if (source, name) not in self._slots:
-                    self._slots = {**self._slots, (source, name): Slot()}  # a copy, since readers take no lock
+                    self._slots = {
+                        **self._slots,
+                        (source, name): Slot(self._refused),
+                    }  # a copy, since readers take no lock
                 slot = self._slots[source, name]
                 if slot.update(found.get(name, []), lambda file: self._load(file, loader), settle=settle):
                     self.generation += 1
@@ -75,7 +80,7 @@ class Catalog:
     def explain_absence(self, behavior: str, team: int | None = None) -> str:
         for slot, _ in self.choices(behavior, team):
             if slot.failure:
-                return "{} was refused: {}".format(*slot.failure)
+                return slot.failure[1]
         known = {name.casefold(): name for name in self.behaviors() if name != behavior}
         close = difflib.get_close_matches(behavior.casefold(), known, n=1, cutoff=0.7)
         hint = f"; there is one for {known[close[0]]!r}, and names must match in letter case too" if close else ""
@@ -98,29 +103,23 @@ class Catalog:
 
     def _load(self, file: ModelFile, loader: Loader) -> LoadedModel:
         started = perf_counter()
+        side_files = side_files_of(file.path)
+        self._side_files.pop(file.path, None)
+        if side_files and side_files != [usual_side_file(file.path)]:
+            self._side_files[file.path] = side_files
         # A file name need not be valid Unicode, and a label must be.
         file_name = file.path.name.encode(errors="replace").decode()
-        try:
-            name = f"{Path(file_name).stem}@{_digest(file)}"
-            model = loader(file.path)
-        except (UserError, OSError) as error:
-            reason = str(error.strerror if isinstance(error, OSError) else error)
-            self._metrics.model_loads.labels("failed").inc()
-            logs.warning("model_refused", file=str(file.path), reason=reason)
-            raise ModelRefusedError(reason) from error
+        name = f"{Path(file_name).stem}@{digest_of(file.path, side_files)}"
+        model = loader(file.path)
+        if file.has_changed():  # the name might then be another model's
+            raise OSError(errno.EAGAIN, "it changed while it was being read")
         self._metrics.model_loads.labels("loaded").inc()
         logs.info("model_loaded", model=name, file=str(file.path), seconds=round(perf_counter() - started, 3))
         return LoadedModel(name, file_name, model, _run_options(file), self._metrics.run_observer(name))
 
-
-def _digest(file: ModelFile) -> str:
-    digest = hashlib.sha256()
-    for path in [file.path, Path(f"{file.path}.data")] if file.weights_stamp else [file.path]:
-        if not path.is_file():
-            raise ModelRefusedError(f"{path.name} is not a regular file")
-        with path.open("rb") as stream:
-            hashlib.file_digest(stream, lambda: digest)
-    return digest.hexdigest()[:8]
+    def _refused(self, file: ModelFile, reason: str) -> None:
+        self._metrics.model_loads.labels("failed").inc()
+        logs.warning("model_refused", file=str(file.path), reason=reason)
 
 
 def _run_options(file: ModelFile) -> Mapping[str, Any]:

@@ -5,8 +5,10 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 # Best first. The last two are found only so that the user learns what to bring instead.
@@ -19,6 +21,9 @@ _COPY_SLACK_NS = 60 * 10**9
 _CHECKPOINT = re.compile(r"(.+)-(\d{1,18})", re.DOTALL)
 
 Stamp = tuple[int, int, int]
+# For the models that have been read: the files that their graphs name for their weights.
+SideFiles = Mapping[Path, Sequence[Path]]
+_NO_SIDE_FILES: SideFiles = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +32,8 @@ class ModelFile:
 
     path: Path
     stamp: Stamp
-    weights_stamp: Stamp | None
+    # One for each file that may hold its weights, or None where that is missing.
+    weights_stamps: tuple[Stamp | None, ...]
     # The run's configuration.yaml, if it has one.
     configuration: Path | None
     configuration_stamp: Stamp | None
@@ -36,28 +42,37 @@ class ModelFile:
     def modified(self) -> int:
         return self.stamp[0]
 
+    def has_changed(self) -> bool:
+        return _stamp(self.path) not in (self.stamp, None)
+
 
 def behavior_of(name: str) -> str:
     """macOS may store an accent apart from its letter, where Unity sends them composed."""
     return unicodedata.normalize("NFC", name)
 
 
-def discover(source: Path) -> dict[str, list[ModelFile]]:
+def discover(source: Path, side_files: SideFiles = _NO_SIDE_FILES) -> dict[str, list[ModelFile]]:
     """The candidates for each behavior, best first. Anything unreadable is left out, since files come and go."""
+    source = Path(os.path.abspath(source))  # noqa: PTH100 (`.` needs a name, and a link must stay a link)
+    describe = partial(_describe, side_files)
     if not os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises on a folder that may not be read)
         run = source.parent.parent if _checkpoint_step(source) is not None else source.parent
-        return {ANY_BEHAVIOR: _describe([source], run)}
+        return {ANY_BEHAVIOR: describe([source], run)}
     finals: defaultdict[str, list[ModelFile]] = defaultdict(list)
     checkpoints = {}
     entries = _entries(source)
     if own := _checkpoints(entries):  # one behavior's folder inside a run
-        checkpoints[behavior_of(source.name)] = _describe(own, source.parent)
+        checkpoints[behavior_of(source.name)] = describe(own, source.parent)
     for path in entries:
         if path.suffix.lower() in SUFFIXES and not (own and (path in own or path.suffix == ".pt")):
-            finals[behavior_of(path.stem)] += _describe([path], source)
+            finals[behavior_of(path.stem)] += describe([path], source)
         elif inner := _checkpoints(_entries(path)):
-            checkpoints[behavior_of(path.name)] = _describe(inner, source)
+            checkpoints[behavior_of(path.name)] = describe(inner, source)
     return {name: _rank(finals[name], checkpoints.get(name, []), source) for name in {*finals, *checkpoints}}
+
+
+def usual_side_file(model: Path) -> Path:
+    return model.with_name(f"{model.name}.data")
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -83,14 +98,15 @@ def _stamp(path: Path) -> Stamp | None:
     return None
 
 
-def _describe(paths: list[Path], run: Path) -> list[ModelFile]:
+def _describe(side_files: SideFiles, paths: list[Path], run: Path) -> list[ModelFile]:
     configuration_stamp = _stamp(run / RUN_CONFIGURATION)
     configuration = run / RUN_CONFIGURATION if configuration_stamp else None
-    return [
-        ModelFile(path, stamp, _stamp(path.with_name(f"{path.name}.data")), configuration, configuration_stamp)
-        for path in paths
-        if (stamp := _stamp(path))
-    ]
+    files = []
+    for path in paths:
+        if stamp := _stamp(path):
+            weights = tuple(map(_stamp, side_files.get(path) or [usual_side_file(path)]))
+            files.append(ModelFile(path, stamp, weights, configuration, configuration_stamp))
+    return files
 
 
 def _rank(finals: list[ModelFile], checkpoints: list[ModelFile], run: Path) -> list[ModelFile]:
@@ -101,16 +117,17 @@ def _rank(finals: list[ModelFile], checkpoints: list[ModelFile], run: Path) -> l
         return checkpoints
     later = [file for file in checkpoints if file.modified > finals[0].modified]
     if later:
-        finished = _finished_checkpoints(run)
-        latest_copy = finals[0].modified + _COPY_SLACK_NS
+        status = run / "run_logs" / "training_status.json"
+        finished = _finished_checkpoints(status)
+        latest_copy = (_stamp(status) or (0,))[0] + _COPY_SLACK_NS
         later = [file for file in later if file.path.name not in finished or file.modified > latest_copy]
     return [*later, *finals, *(file for file in checkpoints if file not in later)]
 
 
-def _finished_checkpoints(run: Path) -> set[str]:
+def _finished_checkpoints(status_file: Path) -> set[str]:
     """Those that the trainer listed when it last exited."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        status = json.loads((run / "run_logs" / "training_status.json").read_bytes())
+        status = json.loads(status_file.read_bytes())
         listed = [entry for behavior in status.values() for entry in behavior.get("checkpoints", ())]
         return {PureWindowsPath(entry["file_path"]).name for entry in listed}
     return set()

@@ -9,7 +9,7 @@ import numpy as np
 from policy_broker.inference.batch import Batch, Fault
 from policy_broker.inference.interface import MisfitError, Model, ModelFacts
 from policy_broker_client.demo import Demo
-from policy_broker_client.spec import BehaviorSpec
+from policy_broker_client.spec import ActionSpec, BehaviorSpec
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
 from policy_broker_client.wire.actions import read_masks
 from policy_broker_client.wire.limits import LimitError
@@ -48,6 +48,8 @@ def measure_speed(model: Model) -> str:
 def try_on_demo(model: Model, demo: Demo) -> str:
     """Plays every record as the broker would. Raises MisfitError at the first that would get the idle action."""
     decoder = ObservationDecoder(package=None)
+    # A recording leaves out the actions of actuator components, which may be all of them.
+    actions = demo.actions if demo.actions != ActionSpec() else None
     memory = None
     for number, pair in enumerate(demo.records(), 1):
         record = AgentRecord.FromString(pair.agent_info.SerializeToString())
@@ -55,19 +57,20 @@ def try_on_demo(model: Model, demo: Demo) -> str:
             (observed,) = decoder.decode([record])
             if observed.errors:
                 raise MisfitError(f"record {number}: {observed.errors[0]}")
-            policy = model.bind(BehaviorSpec(observed.layout.shapes, demo.actions), deterministic=True)
+            policy = model.bind(BehaviorSpec(observed.layout.shapes, actions), deterministic=True)
             if record.done:
                 memory = None
                 continue
             if memory is None and policy.memory_size:
                 memory = np.zeros((1, policy.memory_size), np.float32)
-            allowed, wrong = read_masks([record.action_mask], sum(demo.actions.branches))
+            allowed, wrong = read_masks([record.action_mask], sum(policy.actions.branches))
             if wrong:
-                raise MisfitError(f"record {number} has a mask of {len(record.action_mask)} for {demo.actions}")
+                raise MisfitError(f"record {number} has a mask of {len(record.action_mask)} for {policy.actions}")
             decisions = policy.run(Batch(observed.vectors, observed.tensors, allowed, memory))
             if decisions.faults is not None and decisions.faults[0]:
                 raise MisfitError(f"record {number} gives {Fault(decisions.faults[0]).name.lower()}")
             memory = decisions.memory
         except (MisfitError, LimitError) as error:
             raise MisfitError(f"the model does not fit {demo.path.name}: {error}") from error
-    return f"fits {demo.path.name}: all {demo.steps:,} records of {demo.behavior!r} ran"
+    caveat = "" if actions else "; it declares no actions, so those were not compared"
+    return f"fits {demo.path.name}: all {demo.steps:,} records of {demo.behavior!r} ran{caveat}"

@@ -11,14 +11,16 @@ from policy_broker_client.errors import UserError
 class Slot:
     """Only a new or changed file that loads replaces the model. A broken or deleted one changes nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_refusal: Callable[[ModelFile, str], None]) -> None:
         self.current: LoadedModel | None = None
         # The name of the best file, and why it is not the one being served.
         self.failure: tuple[str, str] | None = None
         self._current_file: ModelFile | None = None
         self._older: list[weakref.ref[LoadedModel]] = []
         self._handled: set[ModelFile] = set()
+        self._refused: set[ModelFile] = set()
         self._last_seen: list[ModelFile] = []
+        self._on_refusal = on_refusal
 
     def versions(self) -> list[LoadedModel]:
         """Newest first. An older one lasts for as long as some player that the newest does not fit is using it."""
@@ -28,6 +30,7 @@ class Slot:
         """Returns whether anything changed. With `settle`, a file is read once it looks the same twice running."""
         last_seen, self._last_seen = self._last_seen, files
         self._handled.intersection_update(files)
+        self._refused.intersection_update(files)
         before = self.current, self.failure
         failure = None
         for file in files:
@@ -38,11 +41,11 @@ class Slot:
                 continue
             if settle and file not in last_seen:
                 break
-            self._handled.add(file)
             try:
                 self._replace(file, load(file))
-            except UserError as error:
-                failure = self.failure = failure or (file.path.name, str(error))
+            except (UserError, OSError) as error:
+                reason = self._refuse(file, error)
+                failure = self.failure = failure or (file.path.name, reason)
             else:
                 self.failure = failure
                 self._handled.update(files[files.index(file) :])
@@ -50,6 +53,17 @@ class Slot:
         if self.failure and all(file.path.name != self.failure[0] for file in files):
             self.failure = None
         return before != (self.current, self.failure)
+
+    def _refuse(self, file: ModelFile, error: UserError | OSError) -> str:
+        if isinstance(error, OSError):  # tried again: the writer may still hold a lock, or a network share be away
+            reason = f"{file.path.name} cannot be read: {error.strerror}"
+        else:
+            reason = str(error)
+            self._handled.add(file)
+        if file not in self._refused:
+            self._refused.add(file)
+            self._on_refusal(file, reason)
+        return reason
 
     def _replace(self, file: ModelFile, model: LoadedModel) -> None:
         self._older = [weakref.ref(older) for older in self.versions() if older.name != model.name]

@@ -13,16 +13,18 @@ _STEPS_TO_MEET_EVERYONE = 20
 
 
 class Agent:
-    __slots__ = ("episode_return", "lane", "last_step", "length", "memory", "whole")
+    __slots__ = ("episode_return", "group_return", "idled", "lane", "last_step", "length", "memory", "whole")
 
     def __init__(self, lane: Lane | None, *, whole: bool) -> None:
         self.lane = lane
         # Empty until a model with memory has acted.
         self.memory = b""
         self.episode_return = 0.0
+        self.group_return = 0.0
+        self.idled = False
         self.length = 0
         self.last_step = 0
-        # Whether the episode has been seen from its start, on one lane. Only then does its return tell of a model.
+        # Whether the episode has been seen from its start, on one lane.
         self.whole = whole
 
 
@@ -51,8 +53,9 @@ class Agents:
         for record in records:
             agent = by_id.get(record.id) or self._start(record.id, lane)
             agent.episode_return += record.reward
+            agent.group_return += record.group_reward
             if record.done:
-                self._end(by_id.pop(record.id), interrupted=record.max_step_reached)
+                self._end(by_id.pop(record.id), record)
             else:
                 agent.length += 1
                 agent.last_step = step
@@ -74,9 +77,12 @@ class Agents:
         self._by_id[agent_id] = agent
         return agent
 
-    def _end(self, agent: Agent, *, interrupted: bool) -> None:
-        model = agent.lane.model_name if agent.lane and agent.whole and agent.length else None
-        self._report.episode_ended(model, agent.episode_return, agent.length, interrupted=interrupted)
+    def _end(self, agent: Agent, record: AgentRecord) -> None:
+        # A return tells of a model only if that model chose every action.
+        model = agent.lane.model_name if agent.lane and agent.whole and agent.length and not agent.idled else None
+        group_return = agent.group_return if record.group_id else None
+        interrupted = record.max_step_reached
+        self._report.episode_ended(model, agent.episode_return, group_return, agent.length, interrupted=interrupted)
 
     def _forget_longest_unheard(self) -> None:
         by_recency = sorted(self._by_id.items(), key=lambda entry: entry[1].last_step, reverse=True)

@@ -223,4 +223,6 @@ class PolicySession:
     def _idle(self, turn: Turn, places: Sequence[int], reason: Fallback, detail: str) -> None:
         if added := set(places) - turn.idle:
             turn.idle |= added
+            for place in added:
+                turn.agents[place].idled = True
             self._report.idled(reason, detail, len(added))
