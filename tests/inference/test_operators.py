@@ -222,6 +222,8 @@ for op in ("MaxPool", "AveragePool"):
     case(op, shape=IMAGE, kernel_shape=[2, 3], pads=[0, 1, 1, 2])
     case(op, kernel_shape=[2], auto_pad="SAME_UPPER")
 case("MaxPool", shape=IMAGE, kernel_shape=[2, 2], dilations=[2, 2])
+for window, strides in (([3, 3], [2, 2]), ([2, 3], [1, 4]), ([2, 2], [2, 2])):
+    case("MaxPool", shape=(2, 12, 13), kernel_shape=window, strides=strides)
 case("AveragePool", shape=IMAGE, kernel_shape=[3, 3], pads=[1, 1, 1, 1], count_include_pad=1)
 case("BatchNormalization", x, weights(3), weights(3), weights(3), [0.5, 1.0, 2.0], epsilon=0.01)
 case("InstanceNormalization", x, weights(3), weights(3))

@@ -17,7 +17,7 @@ def test_calls_past_the_limit_wait_their_turn_and_idle_threads_end(monkeypatch):
     for _ in range(2):
         used = {future.result(30) for future in [pool.submit(call) for _ in range(12)]}
         assert len(used) == 4
-        eventually(lambda used=used: sum(thread.is_alive() for thread in used) == 1)
+        eventually(lambda used=used: pool.submit(int).result(30) == 0 and sum(t.is_alive() for t in used) == 1)
 
 
 def test_a_call_waits_when_the_system_allows_no_more_threads(monkeypatch):

@@ -31,6 +31,7 @@ def unity_server(
             ("grpc.server.max_pending_requests", 4 * threads),
             ("grpc.server.max_pending_requests_hard_limit", 4 * threads),
             ("grpc.server_max_unrequested_time_in_server", 3600),
+            ("grpc.enable_channelz", False),  # nothing reads what it counts
             # Relays ping, to notice a machine that has died.
             ("grpc.keepalive_permit_without_calls", True),
             ("grpc.http2.max_ping_strikes", 0),
@@ -40,6 +41,7 @@ def unity_server(
         "Exchange": grpc.unary_unary_rpc_method_handler(exchange)
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(UNITY_SERVICE, handlers)])
+    server.add_registered_method_handlers(UNITY_SERVICE, handlers)  # as generated code does: a quicker look-up
     return server
 
 

@@ -4,7 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
+from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
 IDLE_SECONDS = 30.0
@@ -12,6 +13,8 @@ IDLE_SECONDS = 30.0
 P = ParamSpec("P")
 T = TypeVar("T")
 _Task = tuple[Future[Any], Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+# None ends the thread.
+_Inbox = SimpleQueue[_Task | None]
 
 
 class CallThreads(ThreadPoolExecutor):
@@ -23,8 +26,9 @@ class CallThreads(ThreadPoolExecutor):
 
     def __init__(self, most: int) -> None:
         super().__init__(most)
-        self._most = self._unstarted = most
-        self._idle: list[SimpleQueue[_Task]] = []
+        self._unstarted = most
+        # With the time since which each has been idle, the longest first.
+        self._idle: deque[tuple[_Inbox, float]] = deque()
         self._backlog: deque[_Task] = deque()
         self._lock = threading.Lock()
 
@@ -33,13 +37,13 @@ class CallThreads(ThreadPoolExecutor):
         task = future, fn, args, kwargs
         with self._lock:
             if self._idle:
-                self._idle.pop().put(task)
+                self._idle.pop()[0].put(task)
             elif not (self._unstarted and self._start_thread(task)):
                 self._backlog.append(task)
         return future
 
     def _start_thread(self, task: _Task) -> bool:
-        inbox: SimpleQueue[_Task] = SimpleQueue()
+        inbox: _Inbox = SimpleQueue()
         inbox.put(task)
         try:
             threading.Thread(target=self._work, args=(inbox,), name="call", daemon=True).start()
@@ -48,22 +52,19 @@ class CallThreads(ThreadPoolExecutor):
         self._unstarted -= 1
         return True
 
-    def _work(self, inbox: SimpleQueue[_Task]) -> None:
-        while True:
-            try:
-                _run(*inbox.get(timeout=IDLE_SECONDS))
-            except Empty:
-                with self._lock:
-                    if inbox.empty() and self._unstarted < self._most - 1:  # the last one stays
-                        self._idle.remove(inbox)
-                        self._unstarted += 1
-                        return
-                continue
+    def _work(self, inbox: _Inbox) -> None:
+        while task := inbox.get():
+            _run(*task)
+            del task  # it holds the request
+            now = monotonic()
             with self._lock:
                 if self._backlog:
                     inbox.put(self._backlog.popleft())
-                else:
-                    self._idle.append(inbox)
+                    continue
+                self._idle.append((inbox, now))
+                while now - self._idle[0][1] > IDLE_SECONDS:
+                    self._idle.popleft()[0].put(None)
+                    self._unstarted += 1
 
 
 def _run(future: Future[T], function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -35,6 +35,8 @@ _SMALL_IMAGE = 2**10
 # oneDNN reads planar images of few channels directly, which is cheaper than reordering a large batch of them.
 _FEW_CHANNELS = 16
 _LARGE_PLANAR_BATCH = 50_000
+_LARGE_POOLED_IMAGE = 64
+_SMALL_WINDOWS = (2, 3)
 # Torch runs these 32 elements at a time, and any that are left over through other code, which rounds differently.
 _WITH_SCALAR_TAIL = ("Celu", "Elu", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus", "silu")
 _VECTOR_STEP = 32
@@ -51,6 +53,8 @@ def prepared_kernel(value: Value, device: torch.device) -> Kernel | None:
             return _linear(weight.tensor.contiguous(), bias.tensor.contiguous(), x.shape[1:-1])
         case Value("Conv", (x, *parameters)) if x.rank == 4 and all(source.is_constant for source in parameters):
             return _convolution(value)
+        case Value("MaxPool", (x,)) if x.rank == 4 and math.prod(x.shape[2:]) >= _LARGE_POOLED_IMAGE:
+            return _max_pool(value)
         case Value("LayerNormalization", (x,), {"epsilon": epsilon}):
             # Torch's kernel is quicker with a scale and a bias than without.
             shape, ones, zeros = x.shape[-1:], torch.ones(x.shape[-1]), torch.zeros(x.shape[-1])
@@ -143,5 +147,31 @@ def _onednn_convolution(weight: Tensor, bias: Tensor | None, window: Window, ima
         # Given packed weights, oneDNN takes the channels last, and copies an input that is not so.
         result: Tensor = onednn(x, plain if is_planar else packed, bias, *sliding, "none", [], "")
         return result
+
+    return run
+
+
+def _max_pool(value: Value) -> Kernel | None:
+    """Torch's pooling also works out where each maximum was. Maxima of rows, then of columns, take half the time."""
+    sliding = {name: setting for name, setting in value.attributes.items() if name != "storage_order"}
+    if sliding.pop("ceil_mode", 0):
+        return None
+    window = Window.over(value.inputs[0].tensor, **sliding)
+    if any(window.before + window.after) or max(window.dilations) > 1 or not set(window.sizes) <= set(_SMALL_WINDOWS):
+        return None
+    shifts = [
+        [(..., slice(start, start + (length - 1) * stride + 1, stride), *rest) for start in range(size)]
+        for size, stride, length, rest in zip(
+            window.sizes, window.strides, value.shape[2:], [(slice(None),), ()], strict=True
+        )
+    ]
+
+    def run(x: Tensor) -> Tensor:
+        for first, second, *others in shifts:
+            highest = torch.maximum(x[first], x[second])
+            for other in others:
+                torch.maximum(highest, x[other], out=highest)
+            x = highest
+        return x
 
     return run

@@ -20,7 +20,7 @@ RULES = (*simplifying.RULES, *fusing.RULES)
 # Two sizes show which axes follow the batch. Neither is 1, which broadcasts.
 _BATCH_SIZES = (2, 3)
 # A larger batch runs in parts, so that memory stays bounded and each layer finds the last one's result in the cache.
-_ELEMENTS_A_PART = 2**18
+_ELEMENTS_A_PART = 2**19
 _MOST_ROWS = 1024
 _FEWEST_ROWS = 16
 
