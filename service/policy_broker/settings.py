@@ -77,6 +77,7 @@ class Settings(BaseSettings):
     allow_unauthenticated: bool = False
     allow_pt2: bool = False
 
+    pin_cores: bool = True
     max_players: Count = 2000
     swap_grace_seconds: Seconds = 60
     drain_seconds: Seconds = 0

@@ -1,12 +1,9 @@
 """One process that serves players: the core, its gRPC port, and the chores that keep both current."""
 
 import gc
-import os
-import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +11,7 @@ from prometheus_client.metrics_core import Metric
 
 from policy_broker.analytics.metrics import Metrics
 from policy_broker.broker import Broker
+from policy_broker.placement import Placement
 from policy_broker.settings import Settings
 from policy_broker.transport.server import GrpcServer
 from policy_broker_client import logs
@@ -21,6 +19,8 @@ from policy_broker_client.addresses import open_peers
 
 MODEL_POLL_SECONDS = 0.5
 SWEEP_SECONDS = 1.0
+# More than the calls in flight hold. At Python's 700, collections take 7% of a busy worker and free next to nothing.
+YOUNG_OBJECTS = 10_000
 
 
 class Worker:
@@ -31,7 +31,6 @@ class Worker:
         self._number = number
         self._stopping = threading.Event()
         self._chores: list[threading.Thread] = []
-        _take_turns_on_one_core()
         metrics = Metrics()
         self._recorder = None
         if settings.record:
@@ -52,8 +51,16 @@ class Worker:
         torch_version = prepare_torch(settings.device)
         # Spares every later full collection a walk through Torch's objects, which would stall all players.
         gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
         self._broker.start(loader, torch_version)
-        self._repeat("models", MODEL_POLL_SECONDS, partial(self._broker.refresh_models, loader))
+        placement = Placement(self._number, enabled=settings.pin_cores)
+
+        def refresh_models() -> None:
+            placement.free_this_thread()
+            self._broker.refresh_models(loader)
+
+        self._repeat("models", MODEL_POLL_SECONDS, refresh_models)
+        self._repeat("placement", SWEEP_SECONDS, placement.review)
         self._repeat("players", SWEEP_SECONDS, partial(self._broker.sweep_players, open_peers))
         self._server.open()
         self.ready = True
@@ -88,13 +95,3 @@ class Worker:
 
         self._chores.append(threading.Thread(target=loop, name=name, daemon=True))
         self._chores[-1].start()
-
-
-def _take_turns_on_one_core() -> None:
-    """On one core a thread that wakes pushes out the one that woke it, finds the GIL taken, and sleeps again.
-
-    That doubles the context switches of a step, and this policy turns it off. Threads started later inherit it.
-    """
-    if sys.platform == "linux" and len(os.sched_getaffinity(0)) == 1 and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(OSError):  # a sandbox may forbid it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

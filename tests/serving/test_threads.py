@@ -36,3 +36,11 @@ def test_a_peer_is_spelt_as_grpc_spells_it_on_any_system():
     assert {peer_name(host, 5) for host in ("127.0.0.1", "::ffff:127.0.0.1", "::127.0.0.1")} == {"ipv4:127.0.0.1:5"}
     assert peer_name("::1", 5) == "ipv6:%5B::1%5D:5"
     assert peer_name("2001:db8::7", 5) == "ipv6:%5B2001:db8::7%5D:5"
+
+
+def test_a_call_does_not_wait_for_a_crowd_that_is_stuck():
+    pool, release = CallThreads(1000), threading.Event()
+    stuck = [pool.submit(release.wait) for _ in range(2 * threads.BUSY_THREADS)]
+    assert [pool.submit(str, number).result(30) for number in range(3)] == ["0", "1", "2"]
+    release.set()
+    assert all(future.result(30) for future in stuck)

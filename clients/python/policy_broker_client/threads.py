@@ -5,10 +5,14 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, ParamSpec, TypeVar
 
 IDLE_SECONDS = 30.0
+# With this many calls running, more threads would only fight over the GIL, so new calls queue. But if the queue stands
+# still, the running calls are waiting for something, and the queued ones get threads of their own.
+BUSY_THREADS = 64
+STALLED_SECONDS = 0.05
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,45 +30,61 @@ class CallThreads(ThreadPoolExecutor):
 
     def __init__(self, most: int) -> None:
         super().__init__(most)
-        self._unstarted = most
+        self._most = most
+        self._busy = 0
         # With the time since which each has been idle, the longest first.
         self._idle: deque[tuple[_Inbox, float]] = deque()
         self._backlog: deque[_Task] = deque()
         self._lock = threading.Lock()
+        self._has_backlog = threading.Condition(self._lock)
+        threading.Thread(target=self._watch, name="call-queue", daemon=True).start()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
-        task = future, fn, args, kwargs
         with self._lock:
-            if self._idle:
-                self._idle.pop()[0].put(task)
-            elif not (self._unstarted and self._start_thread(task)):
-                self._backlog.append(task)
+            self._backlog.append((future, fn, args, kwargs))
+            self._dispatch(min(BUSY_THREADS, self._most))
+            if self._backlog:
+                self._has_backlog.notify()
         return future
 
-    def _start_thread(self, task: _Task) -> bool:
+    def _watch(self) -> None:
+        while True:
+            with self._lock:
+                first = self._has_backlog.wait_for(lambda: self._backlog)[0][0]
+            sleep(STALLED_SECONDS)
+            with self._lock:
+                if self._backlog and self._backlog[0][0] is first:
+                    self._dispatch(self._most)
+
+    def _dispatch(self, most_busy: int) -> None:
+        while self._backlog and self._busy < most_busy and (inbox := self._free_thread()):
+            self._busy += 1
+            inbox.put(self._backlog.popleft())
+
+    def _free_thread(self) -> _Inbox | None:
+        if self._idle:
+            return self._idle.pop()[0]
         inbox: _Inbox = SimpleQueue()
-        inbox.put(task)
         try:
             threading.Thread(target=self._work, args=(inbox,), name="call", daemon=True).start()
         except RuntimeError:  # the system allows no more. If `submit` raised, gRPC would stop serving for good.
-            return False
-        self._unstarted -= 1
-        return True
+            return None
+        return inbox
 
     def _work(self, inbox: _Inbox) -> None:
         while task := inbox.get():
             _run(*task)
             del task  # it holds the request
-            now = monotonic()
             with self._lock:
-                if self._backlog:
+                now = monotonic()
+                if self._backlog and self._busy <= BUSY_THREADS:
                     inbox.put(self._backlog.popleft())
                     continue
+                self._busy -= 1
                 self._idle.append((inbox, now))
                 while now - self._idle[0][1] > IDLE_SECONDS:
                     self._idle.popleft()[0].put(None)
-                    self._unstarted += 1
 
 
 def _run(future: Future[T], function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

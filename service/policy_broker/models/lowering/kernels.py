@@ -6,6 +6,7 @@ The thresholds are measured crossovers. Either side of one gives the same result
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -159,7 +160,7 @@ def _max_pool(value: Value) -> Kernel | None:
     window = Window.over(value.inputs[0].tensor, **sliding)
     if any(window.before + window.after) or max(window.dilations) > 1 or not set(window.sizes) <= set(_SMALL_WINDOWS):
         return None
-    shifts = [
+    shifts: list[list[Any]] = [
         [(..., slice(start, start + (length - 1) * stride + 1, stride), *rest) for start in range(size)]
         for size, stride, length, rest in zip(
             window.sizes, window.strides, value.shape[2:], [(slice(None),), ()], strict=True
