@@ -16,7 +16,7 @@ from time import monotonic, process_time
 import psutil
 
 # How much less of a core other programs must take there, for a move to be worth it.
-_QUIETER = 0.3
+_QUIETER = 0.15
 
 
 def choose_core(current: int, others_load: Mapping[int, float], chance: float) -> int:

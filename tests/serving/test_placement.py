@@ -11,7 +11,7 @@ from support.playing import connect, decide, record
 
 
 def test_a_worker_moves_only_to_a_much_quieter_core_and_not_at_every_look():
-    assert choose_core(0, {0: 0.25, 1: 0.0}, chance=0) == 0
+    assert choose_core(0, {0: 0.1, 1: 0.0}, chance=0) == 0
     assert choose_core(0, {0: 0.5, 1: 1.0}, chance=0) == 0
     assert choose_core(0, {0: 0.5, 1: 0.1, 2: 0.0}, chance=0) == 2
     assert choose_core(0, {0: 0.5, 1: 0.0}, chance=0.9) == 0
