@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNTIME := .venv/.runtime
 TOOLS := .venv/.tools
+# zsh and sh leave the ~ of MODELS=~/run1 as it is.
+MODELS_FLAG = $(if $(MODELS),--models "$(patsubst ~/%,$(HOME)/%,$(MODELS))")
 
 .PHONY: run install test lint protos policies lock fuzz soak bench image
 
 run: $(RUNTIME) ## Serve the bundled policies to simulated players, or MODELS=path to your own game
-	$(BIN)/policy-broker $(if $(MODELS),serve --models "$(MODELS)",demo)
+	$(BIN)/policy-broker $(if $(MODELS),serve $(MODELS_FLAG),demo)
 
 install: $(RUNTIME) ## Make .venv
 
@@ -32,7 +34,7 @@ soak: $(TOOLS) ## Ten minutes of churn, with every action of one player checked
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
 bench: $(TOOLS) ## Compare with mlagents_envs and ONNX Runtime; MODELS=path times your own
-	$(BIN)/python -m benchmarks $(if $(MODELS),--models "$(MODELS)") $(ARGS)
+	$(BIN)/python -m benchmarks $(MODELS_FLAG) $(ARGS)
 
 image: $(TOOLS) ## Build the Dockerfile without a Docker engine, and serve a player from the image
 	deploy/build-image.sh
@@ -43,9 +45,11 @@ lock: ## Pin the newest versions that pyproject.toml allows
 	.cache/lock/bin/pip freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//' >constraints.txt
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
 $(RUNTIME): pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into .venv. The first time takes minutes, most of them for Torch."
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 

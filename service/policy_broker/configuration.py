@@ -23,9 +23,8 @@ _SECTIONS: dict[str, type[BaseModel]] = {"engine": EngineSettings, "behaviors": 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
     """Flags that are None were not given."""
     for variable in os.environ:
-        if variable.upper().startswith(_CASE_SENSITIVE_VARIABLES):
-            whole = variable.split("__")[0]
-            raise UserError(f"{variable}: a name would lose its letter case. Use the config file, or JSON in {whole}")
+        if variable.upper().startswith(ENVIRONMENT_PREFIX):
+            _check_variable(variable)
     from_file = _read_config(config) if config else {}
 
     class Layered(Settings):
@@ -49,10 +48,26 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     return Settings.model_construct(**dict(layered))  # a plain Settings can be pickled for a worker
 
 
+def _check_variable(variable: str) -> None:
+    """Only a near miss is refused, since Kubernetes and users' own scripts set variables with this prefix too."""
+    if variable.upper().startswith(_CASE_SENSITIVE_VARIABLES):
+        whole = variable.split("__")[0]
+        raise UserError(f"{variable}: a name would lose its letter case. Use the config file, or JSON in {whole}")
+    meanings = {key: key for key in (*Settings.model_fields, "config")}
+    meanings |= {spelt: f"engine__{key}" for key in EngineSettings.model_fields for spelt in (key, f"engine__{key}")}
+    name = variable[len(ENVIRONMENT_PREFIX) :].lower()
+    if name not in meanings.values() and (close := difflib.get_close_matches(name, meanings, n=1, cutoff=0.8)):
+        raise UserError(f"unknown variable {variable}: did you mean {ENVIRONMENT_PREFIX}{meanings[close[0]].upper()}?")
+
+
 def _read_config(config: Path) -> dict[str, Any]:
     values = _without_blanks(read_yaml(config))
+    behaviors = values.get("behaviors")
+    sections = [each for each in behaviors.values() if isinstance(each, dict)] if isinstance(behaviors, dict) else []
+    if any("trainer_type" in behavior for behavior in sections):
+        raise UserError(f"{config} configures mlagents-learn, not the broker. Give the run's folder to --models")
     if unknown := [key for key in values if key not in Settings.model_fields]:  # pydantic would let `Models` pass
-        raise UserError("; ".join(_unknown([key]) for key in unknown))
+        raise UserError(f"{config}: {_unknown(unknown[:1])}")
     folder = config.absolute().parent
 
     def located(path: Any) -> Any:
@@ -65,11 +80,10 @@ def _read_config(config: Path) -> dict[str, Any]:
         return folder / Path(path.replace("\\", "/")).expanduser()
 
     values |= {key: located(values[key]) for key in _PATH_KEYS if key in values}
-    behaviors = values.get("behaviors")
-    for behavior in behaviors.values() if isinstance(behaviors, dict) else ():
-        if isinstance(behavior, dict) and "model" in behavior:
+    for behavior in sections:
+        if "model" in behavior:
             behavior["model"] = located(behavior["model"])
-        if isinstance(behavior, dict) and isinstance(behavior.get("teams"), dict):
+        if isinstance(behavior.get("teams"), dict):
             behavior["teams"] = {team: located(split) for team, split in behavior["teams"].items()}
     return values
 
@@ -87,7 +101,9 @@ def _explain(error: ErrorDetails) -> str:
     location = [str(part) for part in error["loc"]]
     if error["type"] == "extra_forbidden":
         return _unknown(location)
-    return f"{'.'.join(location) or 'settings'}: {error['msg'].removeprefix('Value error, ')}"
+    variable = ENVIRONMENT_PREFIX + "__".join(location).upper()
+    name = variable if (variable, error["input"]) in os.environ.items() else ".".join(location)
+    return f"{name or 'settings'}: {error['msg'].removeprefix('Value error, ')}"
 
 
 def _unknown(location: list[str]) -> str:

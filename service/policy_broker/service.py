@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from policy_broker.models.catalog import model_sources
+from policy_broker.models.discovery import RUN_CONFIGURATION, discover
 from policy_broker.settings import Settings
 from policy_broker.transport.access import check_exposure, server_credentials
 from policy_broker.transport.http import HttpServer
@@ -12,6 +14,7 @@ from policy_broker.transport.workers import Supervisor
 from policy_broker.worker import Worker
 from policy_broker_client import logs
 from policy_broker_client.addresses import free_port, join_address, listening_hosts
+from policy_broker_client.errors import UserError
 
 
 class Ports(NamedTuple):
@@ -26,7 +29,9 @@ def running(settings: Settings) -> Iterator[Ports]:
     # A mistake is reported before anything starts.
     check_exposure(settings, hosts)
     server_credentials(settings)
-    model_sources(settings)
+    sources = list(model_sources(settings))
+    for source in sources:
+        _refuse_folder_of_runs(source)
     port = free_port(hosts, settings.port, "--port")
     metrics_port = free_port(hosts, settings.metrics_port, "--metrics-port")
 
@@ -35,9 +40,24 @@ def running(settings: Settings) -> Iterator[Ports]:
         serving_stack.callback(serving.stop)
         http_stack.callback(HttpServer(serving, hosts, metrics_port).stop)
         serving.start()
-        if not serving.status()["models"]:
-            logs.warning("no_models", detail="agents idle until a <Behavior>.onnx appears in the models folder")
+        if not (status := serving.status())["models"]:
+            _report_no_models(sources, status["refused_models"])
         logs.info("ready", address=join_address(hosts[0], port), metrics=join_address(hosts[0], metrics_port))
         yield Ports(port, metrics_port)
         logs.info("draining")
     logs.info("stopped")
+
+
+def _refuse_folder_of_runs(source: Path) -> None:
+    runs = [file.parent for file in source.glob(f"*/{RUN_CONFIGURATION}") if not file.parent.name.startswith(".")]
+    if runs and not discover(source):
+        latest = max(runs, key=lambda run: run.stat().st_mtime)
+        raise UserError(f"{source} holds training runs, not models. Name one of them, such as {latest}")
+
+
+def _report_no_models(sources: list[Path], refused: list[dict[str, Any]]) -> None:
+    """A folder may yet be filled and an .onnx file mended, but waiting will not help a file of another kind."""
+    if refused and all(source.is_file() and source.suffix.lower() != ".onnx" for source in sources):
+        raise UserError(refused[0]["reason"])
+    places = " or ".join(map(str, sources))
+    logs.warning("no_models", detail=f"agents idle until a usable <Behavior>.onnx appears at {places}")

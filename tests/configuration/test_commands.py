@@ -20,6 +20,19 @@ def test_a_missing_folder_suggests_its_neighbour(tmp_path):
     assert "does not exist. Did you mean 'models'?" in one_line_of(run_cli("serve", "--models", tmp_path / "model"))
 
 
+def test_the_folder_above_the_runs_suggests_one(tmp_path):
+    (tmp_path / "run1").mkdir()
+    (tmp_path / "run1" / "configuration.yaml").touch()
+    assert one_line_of(run_cli("serve", "--models", tmp_path)).endswith(f"such as {tmp_path / 'run1'}")
+
+
+def test_a_lone_file_that_can_never_be_served_ends_the_broker(tmp_path):
+    (tmp_path / "Ball.nn").touch()
+    result = run_cli("serve", "--models", tmp_path / "Ball.nn", "--port", 0, "--metrics-port", 0)
+    assert result.returncode == 1
+    assert result.stderr.endswith("serve the .onnx file from the same training run\n")
+
+
 def test_a_missing_config_file(tmp_path):
     assert "No such file" in one_line_of(run_cli("serve", "--config", tmp_path / "broker.yaml"))
 
@@ -48,8 +61,9 @@ def test_light_commands_import_nothing_heavy(arguments):
     assert not imported & {"torch", "grpc", "numpy", "onnx"}
 
 
-def test_the_demo_shows_each_scenes_returns():
-    result = run_cli("demo", "--port", 0, "--metrics-port", 0, "--seconds", 1)
+def test_the_demo_shows_each_scenes_returns_whatever_is_set_for_serve():
+    variables = {f"POLICY_BROKER_{name}": "other" for name in ("TOKEN", "TLS_CERT", "TLS_KEY", "MODELS")}
+    result = run_cli("demo", "--port", 0, "--metrics-port", 0, "--seconds", 1, env=variables)
     assert (result.returncode, result.stderr) == (0, "")
     assert all(behavior in result.stdout for behavior in ("Balance", "MaskedGrid", "Corridor"))
 

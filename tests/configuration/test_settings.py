@@ -71,6 +71,7 @@ def test_a_path_on_the_command_line_is_left_as_typed(config):
         ("behaviors: {Ball: {zzz: a}}", "the settings here are model, teams"),
         ("behaviors: {Ball: {model: {a.onnx: 0}}}", "greater than 0"),
         ("behaviors: {Ball: {model: {a.onnx: 1, run: }}}", "valid number"),
+        ("behaviors: {Ball: {trainer_type: ppo}}\ndebug: false", "configures mlagents-learn, not the broker"),
         ("port: many", "port: Input should be a valid integer"),
         ("engine: {width: 84}", "set width and height together"),
         ("environment_parameters: {größe: 1}", "ASCII"),
@@ -96,6 +97,30 @@ def test_a_file_in_a_legacy_encoding_is_not_guessed_at(config):
 
 def test_a_path_may_hold_any_scripts_spaces(config, tmp_path):
     assert config("models: 学習\u3000結果").models == tmp_path / "学習\u3000結果"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("MODEL", "did you mean POLICY_BROKER_MODELS?"),
+        ("TOKENS", "did you mean POLICY_BROKER_TOKEN?"),
+        ("TIME_SCALE", "did you mean POLICY_BROKER_ENGINE__TIME_SCALE?"),
+        ("ENGINE_TIME_SCALE", "did you mean POLICY_BROKER_ENGINE__TIME_SCALE?"),
+        ("PORT", "POLICY_BROKER_PORT: Input should be a valid integer"),
+    ],
+)
+def test_a_mistaken_variable_is_named_and_its_value_is_not(monkeypatch, name, message):
+    monkeypatch.setenv(f"POLICY_BROKER_{name}", "secret")
+    with pytest.raises(UserError) as mistake:
+        load_settings({})
+    assert message in str(mistake.value)
+    assert "secret" not in str(mistake.value)
+
+
+@pytest.mark.parametrize("name", ["SERVICE_HOST", "SERVICE_PORT", "PORT_5004_TCP", "TEST_DATA", "UNITY_HOST", "CONFIG"])
+def test_variables_of_others_with_the_same_prefix_are_left_alone(monkeypatch, name):
+    monkeypatch.setenv(f"POLICY_BROKER_{name}", "other")
+    assert load_settings({}).port == 5004
 
 
 def test_names_in_variables_keep_their_letter_case(monkeypatch):

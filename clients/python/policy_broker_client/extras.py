@@ -1,8 +1,12 @@
 """Says which extra to install, in place of a traceback from deep inside an import."""
 
+import sys
 from importlib.util import find_spec
 
 from policy_broker_client.errors import UserError
+
+# Where a module's name alone would not do for pip. Minari imports Pillow without asking for it.
+_REQUIREMENTS = {"minari": "minari pillow", "tianshou": '"tianshou>=2.0.1,<3"'}
 
 
 class MissingExtraError(UserError, ImportError):
@@ -12,7 +16,10 @@ class MissingExtraError(UserError, ImportError):
 def require_extra(extra: str, *modules: str) -> None:
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
+        # By its path, since the environment is often not the active one.
+        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+        requirements = " ".join(_REQUIREMENTS.get(module, module) for module in missing)
         raise MissingExtraError(
             f"Missing {' and '.join(missing)}: install Policy Broker with its `{extra}` extra, "
-            f"or run `pip install {' '.join(missing)}`."
+            f"or run `{python} -m pip install {requirements}`."
         )
