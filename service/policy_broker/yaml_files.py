@@ -10,6 +10,12 @@ from policy_broker_client.errors import UserError
 MAX_YAML_BYTES = 2**20
 # Aliases can make a small file stand for a huge one.
 MAX_YAML_VALUES = 200_000
+# By a part of PyYAML's own message.
+_REMEDIES = {
+    "'\\t'": "Indent with spaces, not tabs",
+    "escape": "Put a Windows path in single quotes",
+    "mapping values": "Check the indentation, and that a plain space follows the colon here and on the line above",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,8 +62,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = ". Put a Windows path in single quotes" if "escape" in str(error.problem) else ""
-        hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else hint
+        hint = next((f". {remedy}" for sign, remedy in _REMEDIES.items() if sign in str(error.problem)), "")
         raise UserError(f"{path}{line}: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error

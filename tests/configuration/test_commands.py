@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -66,6 +67,14 @@ def test_the_demo_shows_each_scenes_returns_whatever_is_set_for_serve():
     result = run_cli("demo", "--port", 0, "--metrics-port", 0, "--seconds", 1, env=variables)
     assert (result.returncode, result.stderr) == (0, "")
     assert all(behavior in result.stdout for behavior in ("Balance", "MaskedGrid", "Corridor"))
+
+
+def test_a_dataset_may_be_named_by_a_relative_path(tmp_path, monkeypatch):
+    recording = Path(__file__).parents[1] / "recording" / "samples" / "v1"
+    monkeypatch.chdir(tmp_path)
+    result = run_cli("dataset", recording, "--behavior", "Seeker", "--minari", "seeker-v0")
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "seeker-v0" / "data" / "metadata.json").exists()
 
 
 def test_check_explains_a_model(tmp_path):

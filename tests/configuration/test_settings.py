@@ -79,6 +79,7 @@ def test_a_path_on_the_command_line_is_left_as_typed(config):
         ('models: "C:\\Users\\models"', "single quotes"),
         ('models: "runs\\new"', "single quotes"),
         ("engine:\n\ttime_scale: 2", "Indent with spaces"),
+        ("port:1\nseed: 2", "a plain space follows the colon"),
         ("- port", "must hold `key: value` lines"),
         ("a: &a [*a]", "more than 200,000 values"),
     ],
