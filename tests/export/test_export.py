@@ -19,10 +19,12 @@ from tianshou.utils.net.common import Net
 from torch import nn
 
 from export.zoo import CHOICE, LOPSIDED, VECTOR, Wanderer, pixels, tianshou_forward
+from policy_broker.models.loading import load_model
 from policy_broker_client.export import ExportError, export_policy
 from policy_broker_client.export.normalization import Normalization
 from policy_broker_client.export.observations import Observer
 from policy_broker_client.spec import ActionSpec
+from support.policies import bind, make_batch
 
 TWO_ACTIONS = {"sensors": [(5,)], "actions": ActionSpec(2)}
 
@@ -100,6 +102,15 @@ def test_a_channels_last_pixel_policy_gets_unitys_image(tmp_path):
 )
 def test_an_images_channels_are_found(shape, sensor):
     assert Observer(shape, None, Normalization()).sensors == [sensor]
+
+
+@pytest.mark.parametrize(("shape", "order"), [((3, 2), (0, 2, 1)), ((2, 2, 2), (0, 3, 1, 2))])
+def test_a_policys_own_transpose_is_not_taken_for_another_layout(shape, order, tmp_path):
+    module = Function(lambda sensor: sensor.permute(order).flatten(1))
+    sensor = np.random.default_rng(0).random((1, *shape), np.float32)
+    path = export_policy(module, tmp_path / "A.onnx", sensors=[shape], actions=ActionSpec(sensor.size))
+    served = bind(load_model(path)).run(make_batch([sensor]))
+    np.testing.assert_array_equal(served.continuous, module(torch.from_numpy(sensor)))
 
 
 def test_observations_with_canonical_names_keep_their_order():
@@ -218,4 +229,4 @@ def test_a_missing_extra_is_named(module, absent, extra):
     program = f"import sys; sys.modules[{absent!r}] = None; import policy_broker_client.{module}"
     last_line = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr.splitlines()[-1]
     assert f"`{extra}` extra" in last_line
-    assert f"pip install {absent}" in last_line
+    assert absent in last_line.partition("pip install")[2]

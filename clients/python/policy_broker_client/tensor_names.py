@@ -22,6 +22,10 @@ CONTINUOUS_ACTIONS = "continuous_actions"
 DISCRETE_ACTIONS = "discrete_actions"
 DETERMINISTIC_CONTINUOUS_ACTIONS = "deterministic_continuous_actions"
 DETERMINISTIC_DISCRETE_ACTIONS = "deterministic_discrete_actions"
+DETERMINISTIC_FORMS = {
+    CONTINUOUS_ACTIONS: DETERMINISTIC_CONTINUOUS_ACTIONS,
+    DISCRETE_ACTIONS: DETERMINISTIC_DISCRETE_ACTIONS,
+}
 DEPRECATED_ACTION = "action"
 RECURRENT_OUT = "recurrent_out"
 RECURRENT_OUT_H = "recurrent_out_h"
@@ -61,6 +65,8 @@ HIDDEN = "hidden"
 CELL = "cell"
 
 TENSORFLOW_SUFFIX = ":0"
+# The `producer_name` of the files that `export_policy` writes.
+OWN_PRODUCER = "policy-broker"
 
 
 def observation(index: int) -> str:

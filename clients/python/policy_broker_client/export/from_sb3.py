@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 
 from policy_broker_client import tensor_names as names
 from policy_broker_client.export.errors import ExportError
-from policy_broker_client.export.source import Proposal, Source, box_bounds, distribution_outputs
+from policy_broker_client.export.source import Proposal, Source, box_bounds, distribution_outputs, stretched
 
 
 def attached_normalizer(model: BaseAlgorithm) -> Any:
@@ -55,7 +55,7 @@ class Sb3Source(Source):
 
     def map_action(self, act: Tensor) -> Tensor:
         if self.policy.squash_output:
-            return self.low + (act + 1) * ((self.high - self.low) / 2)
+            return stretched(act, self.low, self.high)
         return torch.minimum(torch.maximum(act, self.low), self.high)
 
     def original(self, observation: Any, state: Any) -> tuple[dict[str, Any], Any]:

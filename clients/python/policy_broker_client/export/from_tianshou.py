@@ -17,7 +17,15 @@ from tianshou.data import Batch
 from torch import Tensor
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.source import Proposal, Source, box_bounds, branches, distribution_outputs, rows
+from policy_broker_client.export.source import (
+    Proposal,
+    Source,
+    box_bounds,
+    branches,
+    distribution_outputs,
+    rows,
+    stretched,
+)
 from policy_broker_client.spec import Shape
 
 SQUASH_EPSILON = float(np.finfo(np.float32).eps)
@@ -76,7 +84,7 @@ class TianshouSource(Source):
             act = act.clamp(-1, 1)
         elif self.policy.action_bound_method == "tanh":
             act = act.tanh()
-        return self.low + (act + 1) * ((self.high - self.low) / 2) if self.policy.action_scaling else act
+        return stretched(act, self.low, self.high) if self.policy.action_scaling else act
 
     def original(self, observation: Any, state: Any) -> tuple[dict[str, Any], Any]:
         batch = Batch(obs=observation, info=Batch())

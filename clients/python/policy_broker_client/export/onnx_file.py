@@ -14,6 +14,7 @@ import torch
 from google.protobuf.message import Message
 from torch.distributions import Distribution
 
+from policy_broker_client import tensor_names as names
 from policy_broker_client.export.errors import ExportError
 from policy_broker_client.export.graph import EXAMPLE_ROWS, OPSET, ServableGraph
 from policy_broker_client.version import __version__
@@ -50,7 +51,7 @@ def trace(graph: ServableGraph) -> onnx.ModelProto:
         constant = onnx.numpy_helper.from_array(np.array(value, np.float32))
         model.graph.node.append(onnx.helper.make_node("Constant", [], [name], value=constant))
         model.graph.output.append(onnx.helper.make_tensor_value_info(name, constant.data_type, constant.dims))
-    model.producer_name, model.producer_version = "policy-broker", __version__
+    model.producer_name, model.producer_version = names.OWN_PRODUCER, __version__
     _clear_private_fields(model)
     onnx.checker.check_model(model)
     return model

@@ -91,3 +91,8 @@ def distribution_outputs(distributions: Sequence[Distribution]) -> dict[str, Ten
 def box_bounds(space: Any) -> tuple[Tensor, Tensor]:
     low, high = (torch.tensor(bound, dtype=torch.float32).flatten() for bound in (space.low, space.high))
     return torch.nn.Buffer(low), torch.nn.Buffer(high)
+
+
+def stretched(act: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """From between -1 and 1 to between the bounds."""
+    return low + (act + 1) * ((high - low) / 2)

@@ -26,10 +26,6 @@ RELATIVE_TOLERANCE = 1e-3
 SCALE_TOLERANCE = 1e-4
 ABSOLUTE_TOLERANCE = 1e-5
 TIE_TOLERANCE = 1e-5
-SERVED_ACTIONS = {
-    names.CONTINUOUS_ACTIONS: names.DETERMINISTIC_CONTINUOUS_ACTIONS,
-    names.DISCRETE_ACTIONS: names.DETERMINISTIC_DISCRETE_ACTIONS,
-}
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -54,7 +50,7 @@ def record_episodes(graph: ServableGraph) -> list[list[Step]]:
             torch.default_generator.manual_seed(seed)
             outputs, state = graph.source.original(observation, state)
             expected = {name: np.array(torch.as_tensor(values).numpy(force=True)) for name, values in outputs.items()}
-            if not all(np.isfinite(expected.get(name, 0)).all() for name in SERVED_ACTIONS.values()) or any(
+            if not all(np.isfinite(expected.get(name, 0)).all() for name in names.DETERMINISTIC_FORMS.values()) or any(
                 np.isnan(values).any() for values in expected.values()
             ):
                 raise ExportError("The policy itself gives NaN or infinity; check whether its training diverged.")
@@ -95,7 +91,7 @@ def _verify_served_actions(
         masks = [draw >= draw.mean(1, keepdims=True) for draw in draws]
         inputs = {**inputs, names.ACTION_MASKS: np.hstack(masks, dtype=np.float32)}
     outputs = _run(evaluator, inputs)
-    for served, deterministic in SERVED_ACTIONS.items():
+    for served, deterministic in names.DETERMINISTIC_FORMS.items():
         if served in outputs:
             expected = outputs[deterministic]
             expected = _settle_ties(expected, outputs, branches) if served == names.DISCRETE_ACTIONS else expected

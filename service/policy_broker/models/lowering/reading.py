@@ -78,6 +78,7 @@ class OnnxSource:
             for source in node.inputs:
                 if isinstance(source, str):
                     self._readers[source].append(node)
+        self._is_own_export = model.producer_name == names.OWN_PRODUCER
         self.inputs = {names.canonical(entry.name): self._read_input(entry) for entry in declared}
         is_tensorflow = any(entry.name.endswith(names.TENSORFLOW_SUFFIX) for entry in declared)
         self.format = f"{'TensorFlow, ' if is_tensorflow else ''}ONNX opset {self._opset}"
@@ -130,15 +131,19 @@ class OnnxSource:
             axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None
             for axis in declared.shape.dim
         )
-        layout = Layout.PLAIN
-        if len(shape) == 4 and (
-            entry.name.endswith(names.TENSORFLOW_SUFFIX) or self._starts_with(entry.name, (0, 3, 1, 2))
-        ):
-            layout = Layout.CHANNELS_LAST
-        elif len(shape) == 3 and names.VERSION_NUMBER in self._outputs and self._starts_with(entry.name, (0, 2, 1)):
-            following = [node for first in self._readers[entry.name] for node in self._readers[first.outputs[0]]]
-            layout = Layout.BARRACUDA if all(node.op == "Reshape" for node in following) else layout
-        return DeclaredInput(shape, torch_dtype(declared.elem_type), layout)
+        return DeclaredInput(shape, torch_dtype(declared.elem_type), self._layout(entry.name, len(shape)))
+
+    def _layout(self, name: str, rank: int) -> Layout:
+        # Such a graph takes sensors as they come, so a transpose at its start is the policy's own.
+        if self._is_own_export:
+            return Layout.PLAIN
+        if rank == 4 and (name.endswith(names.TENSORFLOW_SUFFIX) or self._starts_with(name, (0, 3, 1, 2))):
+            return Layout.CHANNELS_LAST
+        if rank == 3 and names.VERSION_NUMBER in self._outputs and self._starts_with(name, (0, 2, 1)):
+            following = [node for first in self._readers[name] for node in self._readers[first.outputs[0]]]
+            if all(node.op == "Reshape" for node in following):
+                return Layout.BARRACUDA
+        return Layout.PLAIN
 
     def _starts_with(self, name: str, permutation: tuple[int, ...]) -> bool:
         readers = [node for node in self._readers[name] if node.op != "Shape"]

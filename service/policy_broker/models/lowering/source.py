@@ -47,10 +47,7 @@ class Source(Protocol):
 def without_duplicates(outputs: Mapping[str, Output]) -> dict[str, Output]:
     """Keeps one form of each action output. The deterministic forms lack SAC's tanh, so they are the second choice."""
     kept = dict(outputs)
-    for name, other_form in (
-        (names.CONTINUOUS_ACTIONS, names.DETERMINISTIC_CONTINUOUS_ACTIONS),
-        (names.DISCRETE_ACTIONS, names.DETERMINISTIC_DISCRETE_ACTIONS),
-    ):
+    for name, other_form in names.DETERMINISTIC_FORMS.items():
         if other_form in kept:
             kept.setdefault(name, kept.pop(other_form))
         if name in kept:
