@@ -174,6 +174,7 @@ def test_a_broker_that_cannot_be_reached_or_trusted_is_named(broker):
         ({"address": "localhost"}, "HOST:PORT"),
         ({"address": "localhost:70000"}, "HOST:PORT"),
         ({"token": "two\nlines"}, "one line"),
+        ({"address": "broker.invalid:5004", "token": "sesame"}, "in plain text"),
         ({"ca_file": "absent.pem"}, "absent.pem"),
         ({"ca_file": __file__}, "PEM"),
     ],
@@ -181,6 +182,11 @@ def test_a_broker_that_cannot_be_reached_or_trusted_is_named(broker):
 def test_a_bad_setting_is_refused_before_connecting(options, message):
     with pytest.raises(UserError, match=message):
         Client(**options)
+
+
+@pytest.mark.parametrize("option", ["tls", "allow_plaintext_token"])
+def test_a_token_leaves_this_machine_encrypted_or_on_request(option):
+    Client("broker.invalid:5004", token="sesame", **{option: True}).close()  # connects only for a call
 
 
 def test_each_channel_has_its_own_connection():

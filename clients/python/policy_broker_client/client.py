@@ -72,9 +72,10 @@ class Client:
         token: str | None = None,
         tls: bool = False,
         ca_file: Path | str | None = None,
+        allow_plaintext_token: bool = False,
         timeout: float | None = 60,
     ) -> None:
-        endpoint = Endpoint(address, token, tls, ca_file)
+        endpoint = Endpoint(address, token, tls, ca_file, allow_plaintext_token)
         self._address, self._timeout, self._metadata = address, timeout, endpoint.metadata()
         self._channel = endpoint.open_channel()
         self._stub = PolicyBrokerStub(self._channel)

@@ -9,6 +9,7 @@ from pathlib import Path
 import grpc
 
 from policy_broker_client.errors import UserError
+from policy_broker_client.tokens import read_tokens
 
 DEFAULT_ADDRESS = "localhost:5004"
 MAX_MESSAGE_BYTES = 256 << 20
@@ -26,20 +27,26 @@ class Endpoint:
     token: str | None = field(default=None, repr=False)
     tls: bool = False
     ca_file: Path | str | None = None
-
-    def metadata(self) -> Metadata:
-        """Pass this with every call."""
-        if self.token is None:
-            return ()
-        token = self.token.strip()  # A token read from a file ends in a line break.
-        if not (token and token.isascii() and token.isprintable()):
-            raise UserError("The token must be one line of printable ASCII; copy it again from the broker's settings.")
-        return (("authorization", f"Bearer {token}"),)
+    allow_plaintext_token: bool = False
 
     def __post_init__(self) -> None:
         parts = _ADDRESS.fullmatch(self.address)
         if not parts or not 0 < int(parts["port"]) < 65536:
             raise UserError(f"{self.address!r} is not an address; write HOST:PORT, such as {DEFAULT_ADDRESS}.")
+        if self.token is not None and not (self._is_encrypted or is_local(self.address) or self.allow_plaintext_token):
+            raise UserError(
+                f"The token would travel to {self.address} in plain text. Use a relay with --tls or --ca-file "
+                "(--allow-plaintext-token on a network that you trust); Client has arguments of the same names."
+            )
+
+    def metadata(self) -> Metadata:
+        """Pass this with every call."""
+        if self.token is None:
+            return ()
+        tokens = read_tokens(self.token, None)
+        if len(tokens) != 1:
+            raise UserError("The token must be one line with no spaces; copy it again from the broker's settings.")
+        return (("authorization", f"Bearer {tokens[0]}"),)
 
     def open_channel(self) -> grpc.Channel:
         options = {
@@ -51,7 +58,11 @@ class Endpoint:
         return open_channel(self.address, self.credentials(), options)
 
     def credentials(self) -> grpc.ChannelCredentials | None:
-        return grpc.ssl_channel_credentials(self._roots()) if self.tls or self.ca_file is not None else None
+        return grpc.ssl_channel_credentials(self._roots()) if self._is_encrypted else None
+
+    @property
+    def _is_encrypted(self) -> bool:
+        return self.tls or self.ca_file is not None
 
     def _roots(self) -> bytes | None:
         if self.ca_file is None:

@@ -12,7 +12,8 @@ from typing import ClassVar, NamedTuple, Self
 
 import grpc
 
-from policy_broker_client.player.link import BadReply, CallFailed, Link, Metadata, Refused, ToldToQuit
+from policy_broker_client.connection import Metadata
+from policy_broker_client.player.link import BadReply, CallFailed, Link, Refused, ToldToQuit
 from policy_broker_client.player.side_channels import SideChannels
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity

@@ -1,18 +1,15 @@
 """A player's own connection, and the ways in which its conversation can end."""
 
 import time
-from collections.abc import Sequence
 
 import grpc
 
-from policy_broker_client.connection import open_channel
+from policy_broker_client.connection import Metadata, open_channel
 from policy_broker_client.errors import UserError
 from policy_broker_client.logs import printable
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityMessageProto
 from policy_broker_client.stubs.communicator_objects.unity_pb2_grpc import UnityToExternalProtoStub
 from policy_broker_client.wire.limits import MAX_REPLY_BYTES
-
-Metadata = Sequence[tuple[str, str]]
 
 CHANNEL_OPTIONS = {
     # Players stand for games on the broker's own network, whatever http_proxy says.

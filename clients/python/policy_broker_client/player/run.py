@@ -13,10 +13,10 @@ import numpy as np
 from rich.console import Console
 from rich.live import Live
 
-from policy_broker_client.connection import DEFAULT_ADDRESS
+from policy_broker_client.connection import DEFAULT_ADDRESS, Metadata
 from policy_broker_client.player.casts import Cast, Replay, ReplayCast, SceneCast, step
 from policy_broker_client.player.communicator import GOODBYE_SECONDS, Communicator, Tally
-from policy_broker_client.player.link import Metadata, PlayerError, ToldToQuit
+from policy_broker_client.player.link import PlayerError, ToldToQuit
 from policy_broker_client.player.scenes import SCENES, Scene
 from policy_broker_client.player.scenes.scene import random_return
 from policy_broker_client.player.scores import Score, score_line, score_table

@@ -4,11 +4,12 @@ import itertools
 import random
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
 
-from policy_broker_client.connection import Endpoint, Metadata, is_local, open_channel
+from policy_broker_client.connection import Endpoint, Metadata, open_channel
 from policy_broker_client.errors import UserError
 from policy_broker_client.listener import UNITY_SERVICE
 from policy_broker_client.tokens import read_tokens
@@ -103,16 +104,12 @@ class Brokers:
         allow_plaintext_token: bool = False,
     ) -> None:
         self.addresses = list(dict.fromkeys(addresses))
-        endpoints = [Endpoint(address, tls=tls, ca_file=ca_file) for address in self.addresses]
-        self._credentials = endpoints[0].credentials()
         self._token_file = token_file
-        self._tokens = read_tokens(None if token_file else token, token_file)
-        remote = [address for address in self.addresses if not is_local(address)]
-        if self._tokens and remote and not (self._credentials or allow_plaintext_token):
-            raise UserError(
-                f"the token would travel to {remote[0]} in plain text. Pass --tls or --ca-file, "
-                "or --allow-plaintext-token on a network that you trust"
-            )
+        self._token = next(iter(read_tokens(None if token_file else token, token_file)), None)
+        self._endpoints = {
+            address: Endpoint(address, self._token, tls, ca_file, allow_plaintext_token) for address in self.addresses
+        }
+        self._credentials = self._endpoints[self.addresses[0]].credentials()
         self._turns = itertools.count(random.randrange(len(self.addresses)))
 
     def order(self) -> list[str]:
@@ -124,6 +121,6 @@ class Brokers:
         """Reads the token file again, so that a rotated token needs no restart, which would close the games."""
         if self._token_file:
             with suppress(UserError):  # it is being replaced
-                self._tokens = read_tokens(None, self._token_file)
-        authorization = Endpoint(address, next(iter(self._tokens), None)).metadata()
+                self._token = read_tokens(None, self._token_file)[0]
+        authorization = replace(self._endpoints[address], token=self._token).metadata()
         return Connection(address, self._credentials, authorization)

@@ -16,6 +16,7 @@ from time import monotonic
 import grpc
 
 from policy_broker_client import logs
+from policy_broker_client.connection import Metadata
 from policy_broker_client.relay.brokers import BrokerFailure, Brokers, Connection
 from policy_broker_client.relay.specs import Specs
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import HeaderProto, UnityMessageProto
@@ -189,7 +190,7 @@ class Uplink:
     def _call(self, request: bytes, sequence: int, timeout: float) -> bytes:
         return (self._connection or self._connect()).call(request, self._metadata(sequence), timeout)
 
-    def _metadata(self, sequence: int) -> tuple[tuple[str, str], ...]:
+    def _metadata(self, sequence: int) -> Metadata:
         return (SESSION_METADATA, self._secret), (SEQUENCE_METADATA, str(sequence))
 
     def _connect(self) -> Connection:
