@@ -13,6 +13,7 @@ from export.zoo import LOPSIDED, VECTOR, Wanderer, tianshou_forward, tianshou_po
 from policy_broker_client.errors import UserError
 from policy_broker_client.tianshou_policy import BrokerPolicy
 from support.broker import eventually
+from support.graphs import Graph
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(9, 5)).astype(np.float32)
 
@@ -185,6 +186,16 @@ def test_it_follows_a_hot_swap(cases, client, models):
     result = ask(policy, state=state)
     assert result.state is None
     same(result.imitation_logits, tianshou_forward(cases["Bcq"].policy, OBSERVATIONS).imitation_logits)
+
+
+def test_inputs_of_no_size_need_no_observation(client, models, tmp_path):
+    graph = Graph()
+    graph.input("vector_observation", 0)
+    graph.output("continuous_actions", graph.Flatten(graph.input("visual_observation_0", 1, 2, 2)))
+    serve(graph.save(tmp_path / "model.onnx"), "Camera", models, client)
+    flat = OBSERVATIONS[:, :4]
+    for observation in (flat, flat.reshape(-1, 1, 2, 2)):
+        same(ask(BrokerPolicy(client, "Camera"), observation).act, flat)
 
 
 def test_an_ml_agents_gaussian_gives_dist_log_prob_batches(corpus, client, models):

@@ -128,14 +128,16 @@ def _inputs(observation: Any, model: ModelSpec) -> dict[str, Any]:
         entries = dict(observation.items())
         inputs = _inputs(entries.pop("obs"), model) if "obs" in entries else {}
         return inputs | {names.ACTION_MASKS if key == "mask" else key: _array(entry) for key, entry in entries.items()}
-    array, shapes = _array(observation), model.observations
+    array = _array(observation)
+    # Older models declare inputs of no size, which the broker does not ask for.
+    shapes = {name: shape for name, shape in model.observations.items() if math.prod(shape)}
     sizes = [math.prod(shape) for shape in shapes.values()]
     if array.ndim == 2 and array.shape[1] == sum(sizes):
         pieces = np.split(array, np.cumsum(sizes)[:-1], axis=1)
         return {name: piece.reshape(-1, *shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
     if len(shapes) != 1:
         raise UserError(
-            f"An observation of shape {array.shape[1:]} does not fit the model's {dict(shapes)}; "
+            f"An observation of shape {array.shape[1:]} does not fit the model's {shapes}; "
             f"give a dict with those keys, or {sum(sizes)} values an agent."
         )
     return dict.fromkeys(shapes, array)
