@@ -1,9 +1,9 @@
 import onnx
 import pytest
-import trustme
 
 from policy_broker_client.client import Client
 from support.broker import RunningBroker
+from support.certificates import write_certificates
 
 # Every output can be worked out by hand, and `continuous_actions` is NaN where the first observation is below -100.
 ECHO = """
@@ -36,14 +36,9 @@ echo (float[B, 2] obs_0, float[B, 1, 2, 2] obs_1, float[B, 2] action_masks, floa
 @pytest.fixture(scope="package")
 def credentials(tmp_path_factory):
     """The broker's settings and the client's arguments for TLS and a token."""
-    folder, authority = tmp_path_factory.mktemp("credentials"), trustme.CA()
-    certificate = authority.issue_cert("127.0.0.1")
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
-    certificate.private_key_pem.write_to_path(folder / "key.pem")
-    token = "a-token-for-the-api-tests"
-    settings = {"token": token, "tls_cert": str(folder / "cert.pem"), "tls_key": str(folder / "key.pem")}
-    return settings, {"token": token, "ca_file": folder / "ca.pem"}
+    files, token = write_certificates(tmp_path_factory.mktemp("credentials")), "a-token-for-the-api-tests"
+    settings = {"token": token, "tls_cert": str(files.chain), "tls_key": str(files.key)}
+    return settings, {"token": token, "ca_file": files.issuer}
 
 
 @pytest.fixture(scope="package")

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import kubernetes_validate
 import pytest
-import trustme
 import yaml
 
 from support.broker import COMMAND, RunningBroker, environment, eventually, free_port, run_cli
+from support.certificates import write_certificates
 
 # The first release with sidecars on by default.
 KUBERNETES = "1.29"
@@ -116,11 +116,9 @@ def test_the_game_plays_as_soon_as_its_sidecar_has_started(broker_pod, game_pod,
     )
     assert relay["restartPolicy"] == "Always"
     (tmp_path / "token").write_text("a-token-for-this-test\n")
-    authority = trustme.CA()
-    certificate = authority.issue_cert("127.0.0.1")
-    authority.cert_pem.write_to_path(tmp_path / "ca.crt")
-    certificate.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
-    certificate.private_key_pem.write_to_path(tmp_path / "tls.key")
+    files = write_certificates(tmp_path)
+    for file, name in ((files.issuer, "ca.crt"), (files.chain, "tls.crt"), (files.key, "tls.key")):
+        file.rename(tmp_path / name)
     relay_port = str(free_port())
 
     def local(words):

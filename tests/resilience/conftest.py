@@ -1,10 +1,8 @@
-from types import SimpleNamespace
-
 import pytest
-import trustme
 
 from support.behaviors import write_ball, write_memory
 from support.broker import RunningBroker
+from support.certificates import write_certificates
 
 
 @pytest.fixture(scope="session")
@@ -25,12 +23,4 @@ def replicas(models):
 
 @pytest.fixture(scope="session")
 def certificates(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("certificates")
-    files = SimpleNamespace(**{name: folder / f"{name}.pem" for name in ("issuer", "other_issuer", "chain", "key")})
-    issuer = trustme.CA()
-    issuer.cert_pem.write_to_path(files.issuer)
-    trustme.CA().cert_pem.write_to_path(files.other_issuer)
-    certificate = issuer.issue_cert("127.0.0.1")
-    certificate.cert_chain_pems[0].write_to_path(files.chain)
-    certificate.private_key_pem.write_to_path(files.key)
-    return files
+    return write_certificates(tmp_path_factory.mktemp("certificates"))

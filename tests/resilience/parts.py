@@ -5,47 +5,30 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
 from support.behaviors import ACTIONS, BALL, MEMORY, point
-from support.broker import environment, eventually
+from support.broker import RunningServer, environment, eventually
 from support.playing import connect, decide, record
 
 RELAY = [sys.executable, "-m", "policy_broker_client", "relay"]
 
 
-class RunningRelay:
+class RunningRelay(RunningServer):
     def __init__(self, *brokers, flags=(), env=None, port=0):
-        self._scratch = tempfile.TemporaryDirectory()
-        self._log = Path(self._scratch.name, "relay.log")
-        command = [*RELAY, "--port", port, *flags, *(f"--to={broker.address}" for broker in brokers)]
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(list(map(str, command)), env=environment(**env or {}), stderr=log)
-        eventually(lambda: "event=ready" in self.log or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log
-        self.port = int(re.search(r"event=ready address=\S*:(\d+)", self.log)[1])
-        self.address = f"127.0.0.1:{self.port}"
-
-    def __enter__(self):
-        return self
+        super().__init__([*RELAY, "--port", port, *flags, *(f"--to={broker.address}" for broker in brokers)], env)
+        (self.port,) = self._wait_for_ports(re.compile(r"event=ready address=\S*:(\d+)"))
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        self.kill()
         log = self.log
         print(log)
         assert "Traceback" not in log
-
-    @property
-    def log(self):
-        return self._log.read_text()
 
 
 def relay_error(*flags, env=None):

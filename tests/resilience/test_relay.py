@@ -68,7 +68,7 @@ def test_each_player_has_its_own_connection_seed_and_memory(patient, replicas, e
         for index in range(5):
             assert_same([step[index] for step in steps], expected(index, index + 1, index + 2))
         assert len({player.seed for player in players}) == len({each["peer"] for each in present(replicas[0])}) == 5
-    assert not present(replicas[0])
+    eventually(lambda: not present(replicas[0]))
 
 
 def test_it_listens_on_both_loopbacks_and_nowhere_else(patient):
@@ -255,7 +255,7 @@ def test_sigterm_answers_a_held_call_and_says_goodbye(replicas):
         relay.process.send_signal(signal.SIGTERM)
         assert step.result() == [[0, 0]]
         assert relay.process.wait(30) == 0
-        assert replicas[1].metric("players_left_total", reason="goodbye") == goodbyes + 1
+        eventually(lambda: replicas[1].metric("players_left_total", reason="goodbye") == goodbyes + 1)
         held.vanish()
         paused.vanish()
 

@@ -43,29 +43,19 @@ def run_cli(*arguments, env=None, timeout=120):
     return subprocess.run(command, env=environment(**env or {}), capture_output=True, text=True, timeout=timeout)
 
 
-class RunningBroker:
-    """`with RunningBroker("--models", folder, config={"seed": 1}) as broker:` gives a ready broker on free ports."""
+class RunningServer:
+    """A command that logs `event=ready` with its ports once it serves."""
 
-    def __init__(self, *flags, config=None, env=None, port=0, metrics_port=0, wait=True):
+    def __init__(self, command, env):
         self._scratch = tempfile.TemporaryDirectory()
-        self._log = Path(self._scratch.name, "broker.log")
-        self.port, self.metrics_port = port, metrics_port
-        flags = [*flags, "--port", port, "--metrics-port", metrics_port]
-        if config is not None:
-            path = Path(self._scratch.name, "broker.yaml")
-            path.write_text(yaml.safe_dump(config))
-            flags += ["--config", path]
+        self._log = Path(self._scratch.name, "server.log")
         with self._log.open("wb") as log:
-            command = [*COMMAND, "serve", *map(str, flags)]
-            self.process = subprocess.Popen(command, env=environment(**env or {}), stdout=log, stderr=log)
-        if wait:
-            self.wait_until_ready()
+            self.process = subprocess.Popen(
+                list(map(str, command)), env=environment(**env or {}), stdout=log, stderr=log
+            )
 
     def __enter__(self):
         return self
-
-    def __exit__(self, *_):
-        self.stop()
 
     @property
     def address(self):
@@ -75,14 +65,40 @@ class RunningBroker:
     def log(self):
         return self._log.read_text(encoding="utf-8", errors="replace")
 
-    def wait_until_ready(self):
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _wait_for_ports(self, ready):
         try:
-            eventually(lambda: READY.search(self.log) or self.process.poll() is not None, timeout=120)
+            eventually(lambda: ready.search(self.log) or self.process.poll() is not None, timeout=120)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.kill()
             raise
-        self.port, self.metrics_port = map(int, READY.search(self.log).groups())
+        return map(int, ready.search(self.log).groups())
+
+
+class RunningBroker(RunningServer):
+    """`with RunningBroker("--models", folder, config={"seed": 1}) as broker:` gives a ready broker on free ports."""
+
+    def __init__(self, *flags, config=None, env=None, port=0, metrics_port=0, wait=True):
+        self.port, self.metrics_port = port, metrics_port
+        flags = [*flags, "--port", port, "--metrics-port", metrics_port]
+        if config is not None:
+            self._config_folder = tempfile.TemporaryDirectory()
+            path = Path(self._config_folder.name, "broker.yaml")
+            path.write_text(yaml.safe_dump(config))
+            flags += ["--config", path]
+        super().__init__([*COMMAND, "serve", *flags], env)
+        if wait:
+            self.wait_until_ready()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def wait_until_ready(self):
+        self.port, self.metrics_port = self._wait_for_ports(READY)
         return self
 
     def get(self, path):
@@ -118,7 +134,3 @@ class RunningBroker:
             return self.process.wait(60)
         finally:
             self.kill()
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()

@@ -16,6 +16,7 @@ from policy_broker.models.lowering.lower import lower
 from policy_broker.models.lowering.reading import OnnxSource
 from policy_broker.models.lowering.source import Source
 from policy_broker_client.errors import UserError
+from policy_broker_client.logs import printable
 
 _CHECKPOINT = (
     "it is a training checkpoint, which holds no graph; serve the .onnx file that the trainer wrote, or export one"
@@ -69,11 +70,7 @@ def load_model(path: Path, *, device: str = "cpu", seed: int | None = None, allo
     except Exception as error:
         reason = str(error) if isinstance(error, ModelRefusedError) else f"{type(error).__name__}: {error}"
     # Raised out here, so that no traceback keeps the weights alive. The reason can quote the file.
-    line = "".join(
-        character if character.isprintable() else " "
-        for character in f"{path.name} cannot be served: {reason[:_LONGEST_REASON]}"
-    )
-    raise ModelRefusedError(line)
+    raise ModelRefusedError(printable(f"{path.name} cannot be served: {reason[:_LONGEST_REASON]}"))
 
 
 def _open(path: Path, allow_pt2: bool) -> Source:

@@ -24,7 +24,7 @@ from policy_broker_client.wire.limits import (
 )
 from policy_broker_client.wire.tensors import Array, TensorError, pack_tensors, unpack_tensors
 
-SERVICE = api.DESCRIPTOR.services_by_name["PolicyBroker"].full_name
+API_SERVICE = api.DESCRIPTOR.services_by_name["PolicyBroker"].full_name
 # The sensors, masks and memory.
 MAX_TENSORS = MAX_SENSORS_PER_AGENT + 2
 MAX_REPORTED_BEHAVIORS = 256
@@ -46,7 +46,7 @@ def add_api(server: grpc.Server, broker: Broker, guard: Guard) -> None:
         "ListBehaviors": handler(api.ListBehaviorsRequest, _list_behaviors),
         "ReportTraining": handler(api.ReportTrainingRequest, _report_training),
     }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(API_SERVICE, handlers)])
 
 
 def _serve(

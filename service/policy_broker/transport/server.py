@@ -10,13 +10,12 @@ from policy_broker.broker import Broker
 from policy_broker.errors import MalformedRequestError
 from policy_broker.sessions.conversation import Call
 from policy_broker.transport.access import Tokens, server_credentials
-from policy_broker.transport.api import add_api
+from policy_broker.transport.api import API_SERVICE, add_api
 from policy_broker.transport.gate import Gate
 from policy_broker.transport.guard import Guard
 from policy_broker_client.listener import UNITY_SERVICE, bind, unity_server
 from policy_broker_client.wire.relayed import SEQUENCE_METADATA, SESSION_METADATA
 
-API_SERVICE = "policy_broker.v1.PolicyBroker"
 # Beyond one for each player: for Act, health checks and hellos that will be refused.
 _SPARE_THREADS = 256
 # How long a stopping server waits for the next call of each player that has been calling.
