@@ -79,7 +79,7 @@ class Broker:
         players = self.roster.present()
         agents: Counter[Any] = Counter(dict.fromkeys(self.metrics.agents.children(), 0))
         for player in players:
-            for session in player.sessions.copy().values():
+            for session in player.sessions.values():
                 agents[self.metrics.agents.labels(session.behavior)] += session.agent_count
         for gauge, count in agents.items():
             gauge.set(count)

@@ -294,3 +294,16 @@ def test_a_file_that_cannot_be_read_for_a_while_is_tried_again(served, monkeypat
     assert "Another process" in core.broker.status()["refused_models"][0]["reason"]
     core.notice_files()
     assert (list(core.broker.behaviors()), core.metric("model_loads_total", result="failed")) == (["Ball"], 1)
+
+
+@pytest.mark.parametrize("location", [b"a\0b.data", b"a\xffb.data"])
+def test_a_side_file_with_an_impossible_name_stops_no_other_model(tmp_path, location):
+    bad = tmp_path / "Bad.onnx"
+    write_ball(bad)
+    onnx.save(onnx.load(bad), bad, save_as_external_data=True, location="a_b.data", size_threshold=0)
+    bad.write_bytes(bad.read_bytes().replace(b"a_b.data", location))
+    core = Core(tmp_path)
+    write_ball(tmp_path / "Ball.onnx")
+    core.notice_files()
+    assert list(core.broker.behaviors()) == ["Ball"]
+    assert [each["file"] for each in core.broker.status()["refused_models"]] == ["Bad.onnx"]

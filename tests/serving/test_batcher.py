@@ -54,6 +54,12 @@ def test_a_failure_reaches_only_the_caller_that_caused_it(batcher):
     assert batcher.wait(good).continuous.tolist() == [[2]]
 
 
+def test_a_failure_after_the_run_strands_nobody():
+    batcher = Batcher(Doubler(), lambda rows, seconds: 1 / (rows - 2))
+    first, second = batcher.submit(batch_of(1)), batcher.submit(batch_of(2))
+    assert [batcher.wait(job).continuous.item() for job in (first, second)] == [2, 4]
+
+
 @pytest.mark.parametrize("width", [1, 50_000])
 def test_many_threads_each_get_their_own_answers(batcher, width):
     def call(value):

@@ -123,7 +123,7 @@ def test_a_huge_declared_image_is_refused_before_any_memory_is_taken():
     with pytest.raises(LimitError, match="pixels in an image"):
         error_of(png_observation((3, 30_000, 30_000), png_file(picture(3, 4, 5))))
     with pytest.raises(LimitError, match="decoded floats"):
-        error_of(png_observation((2**20, 4096, 4096), png_file(picture(3, 4, 5))))
+        error_of(png_observation((1024, 4096, 4096), png_file(picture(3, 4, 5))))
 
 
 def test_vectors_are_joined_in_wire_order_around_other_sensors():

@@ -1,6 +1,11 @@
 """The fast codec against protobuf's plain messages, and the parsers against damage."""
 
+import struct
+import zlib
+from contextlib import suppress
+
 import numpy as np
+from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,11 +16,12 @@ from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from policy_broker_client.wire import side_channels
 from policy_broker_client.wire.actions import ActionEncoder, idle_actions, step_reply
+from policy_broker_client.wire.census import count_fields
 from policy_broker_client.wire.observations import ObservationDecoder
-from policy_broker_client.wire.png import split_pngs
+from policy_broker_client.wire.png import SIGNATURE, BadImageError, decode_pngs, split_pngs
 from support.damage import damaged
 from support.decoding import decode
-from support.playing import record
+from support.playing import record, step_bytes
 
 seeds = st.integers(0, 2**32 - 1)
 action_specs = st.builds(
@@ -78,6 +84,50 @@ def test_a_damaged_png_fails_only_its_own_agent(data, mapping):
     assert 0 not in both.errors
     np.testing.assert_array_equal(both.tensors[0][0], alone.tensors[0][0])
     assert ((both.tensors[0] >= 0) & (both.tensors[0] <= 1)).all()
+
+
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+chunk_kinds = st.sampled_from(
+    [b"IHDR", b"PLTE", b"IDAT", b"tRNS", b"acTL", b"fcTL", b"fdAT", b"iCCP", b"sBIT", b"iTXt"]
+)
+small_numbers = st.lists(st.integers(0, 6), max_size=7).map(lambda numbers: struct.pack(f">{len(numbers)}I", *numbers))
+chunks = st.builds(chunk, chunk_kinds, st.builds(bytes.__add__, small_numbers, st.binary(max_size=6)))
+
+
+@given(st.sampled_from([2, 6]), st.integers(0, 1), st.lists(chunks, max_size=3), damaged(bytes(120)))
+def test_a_png_with_true_checksums_and_odd_contents_is_read_or_refused(color, interlaced, extras, rows):
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", 6, 5, 8, color, 0, 0, interlaced))
+    file = b"".join([SIGNATURE, head, *extras, chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")])
+    out = np.full((3, 5, 6), np.nan, np.float32)
+    with suppress(BadImageError):
+        decode_pngs(file, (), out)
+        assert ((out >= 0) & (out <= 1)).all()
+
+
+def test_a_colour_profile_never_reaches_the_decoder():
+    (file,) = split_pngs(STACKED.compressed_data, 1)
+    profile = chunk(b"iCCP", b"sRGB\0\0" + zlib.compress(bytes(2**20)))
+    assert split_pngs((file[:33] + profile + file[33:]) * 2, 2) == [file] * 2
+
+
+STEP = step_bytes(
+    {"A": [record(-1, [1, 2], STACKED, forbidden=[1, 0], reward=1)] * 2}, {"A": ActionSpec(1, (2,))}, b"x"
+)
+
+
+@given(damaged(STEP))
+def test_the_census_passes_whatever_protobuf_could_have_written(request_bytes):
+    with suppress(DecodeError):
+        count_fields(request_bytes)
+    try:
+        message = unity.UnityMessageProto.FromString(request_bytes)
+    except DecodeError:
+        return
+    message.DiscardUnknownFields()
+    count_fields(message.SerializeToString())
 
 
 @given(st.lists(st.integers(0, 3), max_size=6), st.integers(0, 7))

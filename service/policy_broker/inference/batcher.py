@@ -108,20 +108,20 @@ class Batcher:
         return jobs
 
     def _run(self, jobs: list[Job]) -> None:
+        """Leaves every job with a result or an error: its thread would otherwise wait for good."""
         started = perf_counter()
         try:
             batch = jobs[0].batch if len(jobs) == 1 else join_batches([job.batch for job in jobs])
             decisions = self.policy.run(batch)
+            self._on_run(len(batch), perf_counter() - started)
+            end = 0
+            for job in jobs:
+                start, end = end, end + len(job.batch)
+                job.started = started
+                job.result = decisions if len(jobs) == 1 else decisions.take(slice(start, end))
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].error = error
             else:
                 for job in jobs:  # so that only the caller at fault fails
                     self._run([job])
-            return
-        self._on_run(len(batch), perf_counter() - started)
-        end = 0
-        for job in jobs:
-            start, end = end, end + len(job.batch)
-            job.started = started
-            job.result = decisions if len(jobs) == 1 else decisions.take(slice(start, end))

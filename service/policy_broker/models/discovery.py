@@ -91,7 +91,7 @@ def _checkpoints(entries: list[Path]) -> list[Path]:
 
 
 def _stamp(path: Path) -> Stamp | None:
-    with suppress(OSError):
+    with suppress(OSError, ValueError):  # a graph can name a side file that no system allows
         status = path.stat()
         # The change time catches a copy that keeps size and modification time, and a mended permission.
         return status.st_mtime_ns, status.st_ctime_ns, status.st_size

@@ -1,6 +1,7 @@
 """What makes a model the one that it is: the bytes of its file, and of the side files that its graph names."""
 
 import hashlib
+import os
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
@@ -15,7 +16,8 @@ def side_files_of(model: Path) -> list[Path]:
     import onnx  # slow to import, and the port must be open first
 
     if model.suffix.lower() == ".onnx" and model.is_file() and model.stat().st_size <= MAX_MODEL_BYTES:
-        with suppress(DecodeError, ValueError):  # the loader says what is wrong
+        # The loader says what is wrong. A location that is not UTF-8 comes as bytes, which make no path.
+        with suppress(DecodeError, ValueError, TypeError):
             weights = onnx.ModelProto.FromString(model.read_bytes()).graph.initializer
             places = {entry.value for weight in weights for entry in weight.external_data if entry.key == "location"}
             return sorted({model.with_name(PureWindowsPath(place).name) for place in places})
@@ -26,7 +28,7 @@ def digest_of(model: Path, side_files: list[Path]) -> str:
     if not model.is_file():
         raise ModelRefusedError(f"{model.name} cannot be served: it is not a regular file")
     digest = hashlib.sha256()
-    for path in [model, *filter(Path.is_file, side_files)]:
+    for path in [model, *filter(os.path.isfile, side_files)]:
         if path.stat().st_size <= MAX_MODEL_BYTES:  # the loader refuses a larger one at once
             with path.open("rb") as stream:
                 hashlib.file_digest(stream, lambda: digest)

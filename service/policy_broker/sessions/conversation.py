@@ -12,7 +12,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from policy_broker.analytics.training_events import environment_event
-from policy_broker.errors import MalformedRequestError, UnknownSessionError
+from policy_broker.errors import MalformedRequestError, RefusalError, UnknownSessionError
 from policy_broker.sessions.context import Context
 from policy_broker.sessions.greeting import Greeting, hello_reply, read_hello, setup_reply
 from policy_broker.sessions.player import Player, Step
@@ -20,7 +20,9 @@ from policy_broker.sessions.roster import Roster
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityRLInitializationOutputProto
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire.actions import step_reply
+from policy_broker_client.wire.census import UNCOUNTED_BYTES, count_fields
 from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK
+from policy_broker_client.wire.limits import LimitError
 
 # Keeps the seeds of one worker's players apart from another's.
 _SEEDS_PER_WORKER = 1_000_003
@@ -61,12 +63,18 @@ class Conversations:
                 begun.append(self._begin(call))
             except DecodeError:
                 begun.append(MalformedRequestError("the request is not a UnityMessageProto"))
+            except (LimitError, RefusalError) as refusal:
+                # A traceback would tie the request into a cycle, and the collector does not run for bytes.
+                refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None
+                begun.append(refusal)
             except Exception as error:
                 begun.append(error)
         return [self._finish(each, started) if isinstance(each, _Pending) else each for each in begun]
 
     def _begin(self, call: Call) -> bytes | _Pending:
         started = perf_counter()
+        if len(call.request) > UNCOUNTED_BYTES:
+            count_fields(call.request)
         message = Rows.FromString(call.request)
         status, output, key = message.header.status, message.output, call.session or call.peer
         if status == STATUS_GOODBYE:

@@ -18,10 +18,11 @@ from policy_broker_client.wire import limits
 from policy_broker_client.wire.actions import step_reply
 from policy_broker_client.wire.handshake import read_action_spec
 from policy_broker_client.wire.limits import enforce
-from policy_broker_client.wire.observations import Observed
+from policy_broker_client.wire.observations import Observed, StepLoad
 
 # A turn is None where beginning it failed.
 Step = list[tuple[PolicySession, Sequence[AgentRecord], Turn | None]]
+_Decoded = list[tuple[PolicySession, list[AgentRecord], list[Observed]]]
 
 
 class Player:
@@ -36,18 +37,25 @@ class Player:
         # A relay's last call, kept so that a retry is not applied twice.
         self.sequence = 0
         self.last_reply = b""
+        # These two are replaced and never changed, so that a refused step can put them back.
         self.sessions: dict[str, PolicySession] = {}
-        self._context = context
         self._actions: dict[str, ActionSpec] = {}
+        self._context = context
         self._steps = 0
         self._has_failed = False
 
     def begin(self, output: Rows.Output, request: bytes) -> Step:
-        """Raises only before any state has changed."""
-        if output.initialization:
-            self._read_brains(output.initialization)
-        step = output.step
-        decoded = self._decode(step, request)
+        """If it raises, the player is as it was."""
+        step, actions, sessions = output.step, self._actions, self.sessions
+        try:
+            if output.initialization:
+                self._read_brains(output.initialization)
+            decoded = self._decode(step, request)
+        except Exception:
+            for key in self.sessions.keys() - sessions.keys():
+                self.sessions[key].close()
+            self._actions, self.sessions = actions, sessions
+            raise
         self._steps += 1
         if step.side_channel:
             export_statistics(step.side_channel, self._context.analytics.metrics)
@@ -84,23 +92,26 @@ class Player:
             "communication_version": self.greeting.communication_text or None,
             "steps": self._steps,
             "silent_seconds": round(monotonic() - self.last_heard, 1),
-            "behaviors": [session.status() for session in self.sessions.copy().values()],
+            "behaviors": [session.status() for session in self.sessions.values()],
         }
 
     def _read_brains(self, initialization: bytes) -> None:
-        for brain in UnityRLInitializationOutputProto.FromString(initialization).brain_parameters:
+        brains = UnityRLInitializationOutputProto.FromString(initialization).brain_parameters
+        enforce("behaviors in a player", len(brains), limits.MAX_BEHAVIORS_PER_PLAYER)
+        for brain in brains:
             self._admit(brain.brain_name, self._actions)
             try:
-                self._actions[brain.brain_name] = read_action_spec(brain)
+                self._actions = self._actions | {brain.brain_name: read_action_spec(brain)}
             except ValueError as error:
                 raise MalformedRequestError(str(error)) from error
 
-    def _decode(self, step: Rows.Step, request: bytes) -> list[tuple[PolicySession, list[AgentRecord], list[Observed]]]:
+    def _decode(self, step: Rows.Step, request: bytes) -> _Decoded:
         behaviors = step.behaviors
         enforce("behaviors in a player", len(behaviors), limits.MAX_BEHAVIORS_PER_PLAYER)
         decoded = {}
+        only_columns = True
         columns = None
-        agents = floats = reply_bytes = 0
+        agents = reply_bytes = 0
         for index, behavior in enumerate(behaviors):
             listed = behavior.agents.records
             if not listed:
@@ -113,23 +124,25 @@ class Player:
             session = self.sessions.get(key) or self._open(key)
             if session.decoder.expects_floats:
                 columns = columns or Columns.FromString(request).output.step.behaviors
-                observed = session.decoder.decode(records, columns[index].agents.records.observations)
+                observed = session.decoder.decode_columns(records, columns[index].agents.records.observations)
             else:
-                observed = session.decoder.decode(records)
-            for group in observed:
-                floats += group.layout.width * len(group.rows)
-            enforce("decoded floats in a step", floats, limits.MAX_DECODED_FLOATS_PER_STEP)
+                observed = []
+            if not observed:
+                only_columns = False
             reply_bytes += session.reply_size(len(records))
             decoded[key] = session, records, observed
         if reply_bytes > limits.MAX_REPLY_BYTES:  # so far, records that are done were counted too
             sizes = [s.reply_size(sum(not record.done for record in records)) for s, records, _ in decoded.values()]
             enforce("bytes of actions in a reply", sum(sizes), limits.MAX_REPLY_BYTES)
+        if not only_columns:
+            _decode_the_rest(list(decoded.values()))
         return list(decoded.values())
 
     def _open(self, key: str) -> PolicySession:
         self._admit(key, self.sessions)
-        self.sessions[key] = PolicySession(self._context, self.number, self.greeting, key, self._actions.get(key))
-        return self.sessions[key]
+        session = PolicySession(self._context, self.number, self.greeting, key, self._actions.get(key))
+        self.sessions = self.sessions | {key: session}
+        return session
 
     @staticmethod
     def _admit(key: str, known: dict[str, Any]) -> None:
@@ -140,3 +153,17 @@ class Player:
         if not self._has_failed:
             self._has_failed = True
             logs.exception("step_failed", player=self.number)
+
+
+def _decode_the_rest(decoded: _Decoded) -> None:
+    """Fills the lists that columns left empty, once the whole step is known to be within the limits."""
+    load = StepLoad()
+    grouped = []
+    for session, records, observed in decoded:
+        if observed:
+            layout = observed[0].layout
+            load.add(len(layout.sensors) * len(records), layout.width * len(records))
+        else:
+            grouped.append((session.decoder, records, session.decoder.group(records, load), observed))
+    for decoder, records, groups, observed in grouped:
+        observed += decoder.decode_groups(records, groups)

@@ -29,11 +29,13 @@ def read_masks(masks: Sequence[bytes], width: int) -> tuple[NDArray[np.bool_] | 
 def idle_actions(actions: ActionSpec, masks: Sequence[bytes]) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """Zeros, and the lowest allowed index on each branch."""
     discrete = np.zeros((len(masks), len(actions.branches)), np.int64)
-    allowed, _ = read_masks(masks, sum(actions.branches))
+    width = sum(actions.branches)
+    rows = [row for row, mask in enumerate(masks) if len(mask) == width]  # the rest could be padded to gigabytes
+    allowed, _ = read_masks([masks[row] for row in rows], width)
     if allowed is not None:
         for branch, (start, end) in enumerate(pairwise(accumulate(actions.branches, initial=0))):
             if end > start:
-                discrete[:, branch] = allowed[:, start:end].argmax(axis=1)
+                discrete[rows, branch] = allowed[:, start:end].argmax(axis=1)
     return np.zeros((len(masks), actions.continuous), np.float32), discrete
 
 
@@ -55,19 +57,20 @@ class ActionEncoder:
             6: new * 4 * actions.continuous,
             7: new * self._index_bytes * len(actions.branches),
         }
-        body = b""
+        self._sizes = {number: size for number, size in sizes.items() if size}
+        body = 0
         starts = {}
-        for number, size in sizes.items():
-            if size:
-                body += _field(number, bytes(size))
-                starts[number] = len(body) - size
-        self._template = _field(1, body)
-        self._offsets = {number: start + len(self._template) - len(body) for number, start in starts.items()}
-        self._lay_out(1)
+        for number, size in self._sizes.items():
+            body += _field_size(size)
+            starts[number] = body - size
+        self._stride = _field_size(body)
+        self._offsets = {number: start + self._stride - body for number, start in starts.items()}
+        # Nothing is laid out before a reply is known to be within the limit.
+        self._count = -1
 
     def size(self, count: int) -> int:
         """An upper bound on what `count` actions add to a reply."""
-        return _ENVELOPE_BYTES + len(self._key) + count * len(self._template)
+        return _ENVELOPE_BYTES + len(self._key) + count * self._stride
 
     def encode(self, continuous: NDArray[np.float32], discrete: NDArray[np.int64]) -> bytes:
         if len(continuous) != self._count:
@@ -81,9 +84,10 @@ class ActionEncoder:
         return bytes(self._entry)
 
     def _lay_out(self, count: int) -> None:
-        stride = len(self._template)
+        stride = self._stride
+        template = _field(1, b"".join([_field(number, bytes(size)) for number, size in self._sizes.items()]))
         self._count = count
-        self._entry = bytearray(_field(1, self._key + _field(2, self._template * count)))
+        self._entry = bytearray(_field(1, self._key + _field(2, template * count)))
         first = len(self._entry) - stride * count
 
         def slots(offset: int, dtype: str, *shape: int) -> NDArray[np.generic]:
@@ -113,6 +117,10 @@ def step_reply(entries: Iterable[bytes] = (), side_channel: bytes = b"") -> byte
 
 def _field(number: int, payload: bytes) -> bytes:
     return b"%c%b%b" % (number << 3 | 2, _varint(len(payload)), payload)
+
+
+def _field_size(payload: int) -> int:
+    return 1 + len(_varint(payload)) + payload
 
 
 def _varint(value: int) -> bytes:

@@ -14,10 +14,11 @@ from policy_broker_client.wire.handshake import Version
 from policy_broker_client.wire.limits import (
     MAX_DECODED_FLOATS_PER_STEP,
     MAX_LAYOUTS_PER_BEHAVIOR,
+    MAX_OBSERVATIONS_PER_STEP,
     MAX_SENSORS_PER_AGENT,
     enforce,
 )
-from policy_broker_client.wire.png import BadImageError, Frames, decode_pngs
+from policy_broker_client.wire.png import MOST_PLANES_PER_CHANNEL, BadImageError, Frames, decode_pngs
 from policy_broker_client.wire.sensors import BadSensorError, Sensor, read_sensor
 
 Floats = NDArray[np.float32]
@@ -37,6 +38,7 @@ class Layout:
         self.problem = problem
         self.compressed = any(sensor.compressed for sensor in sensors)
         self.width = sum(sensor.size for sensor in sensors)
+        self.further_pngs = sum(max(s.shape[0] - 1, 0) // 3 for s in sensors if s.compressed and len(s.shape) == 3)
         self._spans = [slice(*ends) for ends in pairwise(accumulate((sensor.size for sensor in sensors), initial=0))]
         self._dimensions = [size for sensor in sensors for size in sensor.declared_shape]
         self._block_bytes = [4 * sensor.size for sensor in sensors if sensor.size]
@@ -49,8 +51,8 @@ class Layout:
         if (
             len(blocks) == len(self._block_bytes) * count
             and list(map(len, blocks)) == self._block_bytes * count
-            and columns.shapes[:] == self._dimensions * count
             and {len(record.observations) for record in records} == {len(self.sensors)}
+            and columns.shapes[:] == self._dimensions * count
         ):
             return np.ndarray((count, self.width), _FLOAT, bytearray().join(blocks))
         return None
@@ -92,6 +94,24 @@ class Observed:
     errors: dict[int, str]
 
 
+# The observations of each row, by layout: parsed, but not yet decoded.
+Groups = dict[Layout, dict[int, list[Observation]]]
+
+
+@dataclass(slots=True)
+class StepLoad:
+    """What the behaviors of one step ask to have decoded. It is added up first, so that a refusal costs little."""
+
+    observations: int = 0
+    floats: int = 0
+
+    def add(self, observations: int = 0, floats: int = 0) -> None:
+        self.observations += observations
+        self.floats += floats
+        enforce("observations in a step", self.observations, MAX_OBSERVATIONS_PER_STEP)
+        enforce("decoded floats in a step", self.floats, MAX_DECODED_FLOATS_PER_STEP)
+
+
 class ObservationDecoder:
     """Reads one behavior of one player, and remembers its layouts from step to step."""
 
@@ -109,30 +129,39 @@ class ObservationDecoder:
         return self._uniform is not None
 
     def decode(self, records: Sequence[AgentRecord], columns: FloatColumns | None = None) -> list[Observed]:
+        """A whole step of one behavior. With several, group them all before decoding any."""
+        uniform = self.decode_columns(records, columns) if columns else []
+        return uniform or self.decode_groups(records, self.group(records, StepLoad()))
+
+    def decode_columns(self, records: Sequence[AgentRecord], columns: FloatColumns) -> list[Observed]:
+        """Empty unless every record has the uncompressed sensors of the step before."""
         layout = self._uniform
-        if layout and columns and (floats := layout.read_columns(records, columns)) is not None:
+        if layout and (floats := layout.read_columns(records, columns)) is not None:
             return [Observed(layout, range(len(records)), *layout.split(floats), {})]
-        groups = self._group_by_layout(records)
-        floats_needed = sum(layout.width * len(members) for layout, members in groups.items())
-        enforce("decoded floats in a step", floats_needed, MAX_DECODED_FLOATS_PER_STEP)
+        return []
+
+    def decode_groups(self, records: Sequence[AgentRecord], groups: Groups) -> list[Observed]:
         layout, *others = groups
         self._uniform = None if others or layout.compressed or layout.problem else layout
         return [self._read_records(layout, members, records) for layout, members in groups.items()]
 
-    def _group_by_layout(self, records: Sequence[AgentRecord]) -> dict[Layout, dict[int, list[Observation]]]:
+    def group(self, records: Sequence[AgentRecord], load: StepLoad) -> Groups:
+        sensor_counts = [len(record.observations) for record in records]
+        enforce("sensors on an agent", max(sensor_counts), MAX_SENSORS_PER_AGENT)
+        load.add(observations=sum(sensor_counts))
         if len(self._layouts) >= MAX_LAYOUTS_PER_BEHAVIOR:
             self._layouts.clear()
-        groups: dict[Layout, dict[int, list[Observation]]] = {}
+        groups: Groups = {}
         for row, record in enumerate(records):
-            encoded = record.observations
-            enforce("sensors on an agent", len(encoded), MAX_SENSORS_PER_AGENT)
-            observations = [Observation.FromString(observation) for observation in encoded]
+            observations = [Observation.FromString(observation) for observation in record.observations]
             key = tuple([(*observation.shape[:4], observation.compression_type) for observation in observations])
             layout = self._layouts.get(key)
             if layout is None:
                 enforce("sensor layouts in one behavior", len(groups) + 1, MAX_LAYOUTS_PER_BEHAVIOR)
                 layout = self._layouts[key] = self._read_layout(observations)
             groups.setdefault(layout, {})[row] = observations
+        for layout, members in groups.items():
+            load.add(layout.further_pngs * len(members), layout.width * len(members))
         return groups
 
     def _read_layout(self, observations: list[Observation]) -> Layout:
@@ -154,8 +183,12 @@ class ObservationDecoder:
                     self._read_observation(observation, sensor, records[row], array[index])
             except BadSensorError as error:
                 errors[index] = str(error)
-                for array in arrays:
-                    array[index] = 0
+        if len(errors) == len(members):  # zeros that nothing writes to take no memory, whatever size was declared
+            zeros = [np.broadcast_to(np.float32(0), array.shape) for array in arrays if array.ndim > 2]
+            width = sum(array.shape[1] for array in arrays if array.ndim == 2)
+            return Observed(layout, list(members), np.broadcast_to(np.float32(0), (len(members), width)), zeros, errors)
+        for array in arrays if errors else ():
+            array[list(errors)] = 0
         vectors = np.concatenate([np.empty((len(members), 0), _FLOAT), *(a for a in arrays if a.ndim == 2)], axis=1)
         return Observed(layout, list(members), vectors, [array for array in arrays if array.ndim > 2], errors)
 
@@ -168,7 +201,7 @@ class ObservationDecoder:
                 out[...] = _shaped(np.frombuffer(block, _FLOAT)[None], sensor)[0]
             elif not (sensor.compressed and out.ndim == 3 and out.size):
                 raise BadSensorError(f"compression type {observation.compression_type} does not apply to it")
-            elif mapping := observation.channel_mapping[:]:
+            elif mapping := observation.channel_mapping[: MOST_PLANES_PER_CHANNEL * len(out) + 1]:
                 self._read_stack(observation.pngs, mapping, (record.id, sensor), out)
             else:
                 decode_pngs(observation.pngs, (), out)

@@ -11,8 +11,13 @@ from numpy.typing import NDArray
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK_HEAD = struct.Struct(">I4s")
 _CHUNK_OVERHEAD = 12  # length, type and checksum
+# A file may have a few chunks of any size. Past those it must average this much; encoders write 8 KiB or more.
+_SMALL_CHUNKS = 16
+_BYTES_PER_CHUNK = 256
 _IMAGE_HEAD = struct.Struct(">16xIIBB")
 _COLOR_TYPES = {2: "rgb", 6: "rgba"}
+# A frame of one channel takes a whole PNG, and none is more wasteful than that.
+MOST_PLANES_PER_CHANNEL = 4
 _FULL = np.float32(255)
 
 Planes = NDArray[np.uint8]
@@ -29,9 +34,10 @@ def split_pngs(data: bytes, most: int) -> list[bytes]:
     files: list[bytes] = []
     end = 0
     while end < len(data) and len(files) < most:
-        start, kind = end, b""
+        start, kind, chunks = end, b"", 0
         if not data.startswith(SIGNATURE, start):
             raise BadImageError(f"image {len(files) + 1} is not a PNG")
+        pieces, kept_from = [], start
         end += len(SIGNATURE)
         while kind != b"IEND":
             if end + _CHUNK_OVERHEAD > len(data):
@@ -39,8 +45,14 @@ def split_pngs(data: bytes, most: int) -> list[bytes]:
             length, kind = _CHUNK_HEAD.unpack_from(data, end)
             if not kind.isalpha():
                 raise BadImageError(f"PNG {len(files) + 1} is corrupt")
+            if kind == b"iCCP":  # a colour profile changes no pixel, yet the decoder would inflate up to 64 MiB of it
+                pieces.append(data[kept_from:end])
+                kept_from = end + _CHUNK_OVERHEAD + length
             end += _CHUNK_OVERHEAD + length
-        files.append(data[start:end])
+            chunks += 1
+            if chunks > _SMALL_CHUNKS and (chunks - _SMALL_CHUNKS) * _BYTES_PER_CHUNK > end - start:
+                raise BadImageError(f"the chunks of PNG {len(files) + 1} average under {_BYTES_PER_CHUNK} bytes")
+        files.append(b"".join([*pieces, data[kept_from:end]]))
     return files
 
 
@@ -86,8 +98,7 @@ def _sources(mapping: tuple[int, ...], channels: int) -> list[list[int]] | None:
     """The PNG planes that are averaged into each channel, or None if the first planes are the channels."""
     if not mapping:
         return None
-    # A frame of one channel takes a whole PNG, and none is more wasteful than that.
-    if len(mapping) > 4 * channels or set(mapping) - {-1} != set(range(channels)):
+    if len(mapping) > MOST_PLANES_PER_CHANNEL * channels or set(mapping) - {-1} != set(range(channels)):
         raise BadImageError(f"the channel mapping {list(mapping[:48])} does not describe {channels} channels")
     sources: list[list[int]] = [[] for _ in range(channels)]
     for plane, channel in enumerate(mapping):
@@ -105,7 +116,9 @@ def _decode(file: bytes, size: tuple[int, int]) -> Planes:
         raise BadImageError(f"a PNG has bit depth {depth} and colour type {color}, where 8-bit RGB was expected")
     try:
         pixels: Planes = image_io.decode_image_png_u8(file, size, _COLOR_TYPES[color])
-    except Exception as error:  # the library has no class of its own
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library has no class of its own, and a Rust panic is no Exception
         raise BadImageError(f"a PNG is corrupt: {error}") from error
     return pixels.transpose(2, 0, 1)
 

@@ -7,7 +7,7 @@ from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.communicator_objects import unity_pb2
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Observation
 from policy_broker_client.wire.handshake import Version
-from policy_broker_client.wire.limits import MAX_IMAGE_PIXELS, enforce
+from policy_broker_client.wire.limits import MAX_IMAGE_PIXELS, MAX_PNG_CHANNELS, enforce
 from policy_broker_client.wire.png import png_size
 
 _CHANNELS_FIRST = (1, 2, 2)
@@ -43,26 +43,28 @@ def read_sensor(observation: Observation, package: Version | None, true_images: 
     if not 1 <= len(observation.shape) <= 3 or min(observation.shape) < 0:
         raise BadSensorError(f"a sensor has the shape {observation.shape[:8]}")
     declared = shape = tuple(observation.shape)
-    interleaved = False
+    interleaved, compressed = False, observation.compression_type == unity_pb2.PNG
     if len(declared) == 3:
         if _declares_channels_first(observation, package):
             interleaved = true_images and (package is None or package < _FIRST_PLANAR_PACKAGE)
         else:
             shape, interleaved = (declared[2], declared[0], declared[1]), True
         enforce("pixels in an image", shape[1] * shape[2], MAX_IMAGE_PIXELS)
+        if compressed:
+            enforce("channels in a compressed image", shape[0], MAX_PNG_CHANNELS)
     return Sensor(
         observation.name[:256].decode(errors="replace"),
         declared,
         shape,
         interleaved,
-        observation.compression_type == unity_pb2.PNG,
+        compressed,
         observation.observation_type == unity_pb2.GOAL_SIGNAL,
         tuple(observation.dimension_properties[:3]),
     )
 
 
 def _declares_channels_first(observation: Observation, package: Version | None) -> bool:
-    shape, properties = tuple(observation.shape), tuple(observation.dimension_properties)
+    shape, properties = tuple(observation.shape), tuple(observation.dimension_properties[:4])
     size = png_size(observation.pngs)
     if (size == shape[1:]) != (size == shape[:2]):
         return size == shape[1:]

@@ -1,0 +1,94 @@
+"""Counts the fields of a large request before protobuf builds them.
+
+Two bytes on the wire can become seventy in memory, and protobuf holds the GIL until it has built them all.
+"""
+
+from collections import Counter
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError, Message
+
+from policy_broker_client.stubs.communicator_objects import unity_pb2
+from policy_broker_client.wire import limits
+from policy_broker_client.wire.limits import enforce
+
+# A field takes two bytes or more, so a request up to this size cannot hold too many and needs no count.
+UNCOUNTED_BYTES = 2 * limits.MAX_FIELDS_PER_REQUEST
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+_INTEGERS = {FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64}
+_BEHAVIORS = "behaviors in a player", limits.MAX_BEHAVIORS_PER_PLAYER
+_OWN_LIMITS = {
+    f"{unity_pb2.DESCRIPTOR.package}.{field}": limit
+    for field, limit in {
+        "UnityRLInitializationOutputProto.brain_parameters": _BEHAVIORS,
+        "UnityRLOutputProto.agentInfos": _BEHAVIORS,
+        "UnityRLOutputProto.ListAgentInfoProto.value": ("agent records in a step", limits.MAX_AGENTS_PER_STEP),
+        "AgentInfoProto.observations": ("observations in a step", limits.MAX_OBSERVATIONS_PER_STEP),
+    }.items()
+}
+
+
+def count_fields(request: bytes, kind: type[Message] = unity_pb2.UnityMessageProto) -> None:
+    """Raises LimitError at the first field too many, or DecodeError."""
+    try:
+        _Census(request).walk(0, len(request), _Schema(kind.DESCRIPTOR))
+    except IndexError as error:
+        raise DecodeError("the last field is cut short") from error
+
+
+class _Schema:
+    """The fields of one message that hold further fields, or packed integers, by their number."""
+
+    def __init__(self, message: Any, field_name: str = "") -> None:
+        """`message` is a descriptor, whose class depends on how protobuf was built."""
+        self.limit = _OWN_LIMITS.get(field_name)
+        self.inner = {f.number: _Schema(f.message_type, f.full_name) for f in message.fields if f.message_type}
+        self.integers = {f.number for f in message.fields if f.type in _INTEGERS}
+
+
+class _Census:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._fields = 0
+        self._messages: Counter[_Schema] = Counter()
+
+    def walk(self, at: int, end: int, schema: _Schema) -> None:
+        if schema.limit:
+            what, limit = schema.limit
+            self._messages[schema] += 1
+            enforce(what, self._messages[schema], limit)
+        while at < end:
+            tag, at = self._varint(at)
+            number, wire_type = tag >> 3, tag & 7
+            self._fields += 1
+            if wire_type == _DELIMITED:
+                size, start = self._varint(at)
+                at = start + size
+                if number in schema.inner:
+                    self.walk(start, at, schema.inner[number])
+                elif number in schema.integers:
+                    self._fields += size // 2
+            elif wire_type == _VARINT:
+                _, at = self._varint(at)
+            elif wire_type in _FIXED_SIZES:
+                at += _FIXED_SIZES[wire_type]
+            else:
+                raise DecodeError(f"proto3 has no wire type {wire_type}")
+            if at > end:
+                raise DecodeError("a field runs past the end of its message")
+            if self._fields > limits.MAX_FIELDS_PER_REQUEST:
+                raise limits.LimitError("protobuf fields in a request", self._fields, limits.MAX_FIELDS_PER_REQUEST)
+
+    def _varint(self, at: int) -> tuple[int, int]:
+        data = self._data
+        if data[at] < 0x80:
+            return data[at], at + 1
+        value = 0
+        for index in range(10):
+            value |= (data[at + index] & 0x7F) << 7 * index
+            if data[at + index] < 0x80:
+                return value, at + index + 1
+        raise DecodeError("a number is too long")
