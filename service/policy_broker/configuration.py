@@ -64,7 +64,7 @@ def _read_config(config: Path) -> dict[str, Any]:
     values = _without_blanks(read_yaml(config))
     behaviors = values.get("behaviors")
     sections = [each for each in behaviors.values() if isinstance(each, dict)] if isinstance(behaviors, dict) else []
-    if any("trainer_type" in behavior for behavior in sections):
+    if "default_settings" in values or any("trainer_type" in behavior for behavior in sections):
         raise UserError(f"{config} configures mlagents-learn, not the broker. Give the run's folder to --models")
     if unknown := [key for key in values if key not in Settings.model_fields]:  # pydantic would let `Models` pass
         raise UserError(f"{config}: {_unknown(unknown[:1])}")

@@ -72,6 +72,7 @@ def test_a_path_on_the_command_line_is_left_as_typed(config):
         ("behaviors: {Ball: {model: {a.onnx: 0}}}", "greater than 0"),
         ("behaviors: {Ball: {model: {a.onnx: 1, run: }}}", "valid number"),
         ("behaviors: {Ball: {trainer_type: ppo}}\ndebug: false", "configures mlagents-learn, not the broker"),
+        ("default_settings: {max_steps: 1}", "configures mlagents-learn, not the broker"),
         ("port: many", "port: Input should be a valid integer"),
         ("engine: {width: 84}", "set width and height together"),
         ("environment_parameters: {größe: 1}", "ASCII"),

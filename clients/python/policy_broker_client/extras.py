@@ -20,6 +20,6 @@ def require_extra(extra: str, *modules: str) -> None:
         python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
         requirements = " ".join(_REQUIREMENTS.get(module, module) for module in missing)
         raise MissingExtraError(
-            f"Missing {' and '.join(missing)}: install Policy Broker with its `{extra}` extra, "
+            f"Missing {', '.join(missing)}: install Policy Broker with its `{extra}` extra, "
             f"or run `{python} -m pip install {requirements}`."
         )
