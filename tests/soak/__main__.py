@@ -85,7 +85,10 @@ def soak(minutes: float = typer.Option(10, min=0.5, max=240), players: int = typ
             tally["model swaps"] = versions.published - 1
             tally["idle actions"] = broker.metric("fallback_actions_total")
             tally["recorded records"] = broker.metric("recording_written_records_total")
-            tally["dropped records"] = broker.metric("recording_dropped_records_total")
+            # A reconnected player's behavior that has no model has no action spec, and so nothing to record.
+            unknown = broker.metric("recording_dropped_records_total", reason="unknown_actions")
+            tally["records with no action spec"] = unknown
+            tally["dropped records"] = broker.metric("recording_dropped_records_total") - unknown
             tally["worker restarts"] = broker.metric("worker_restarts_total")
             tally["tracebacks"] = broker.log.count("traceback=")
     if failures := report(tally, samples):
