@@ -122,6 +122,16 @@ def test_own_export_with_no_constants_and_channels_last(load):
     assert not np.shares_memory(actions, images)
 
 
+def test_a_users_own_transpose_of_entities_is_not_taken_for_barracudas(load):
+    graph = Graph(17)
+    transposed = graph.Transpose(graph.input("obs_0", 4, 5), perm=[0, 2, 1])
+    graph.output("continuous_actions", graph.Reshape(transposed, [-1, 20]))
+    graph.output("version_number", [3.0])
+    (entities,) = random_observations(np.random.default_rng(0), [(4, 5)], 2)
+    actions = bind(load(graph)).run(make_batch([entities])).continuous
+    np.testing.assert_array_equal(actions, entities.transpose(0, 2, 1).reshape(2, -1))
+
+
 def test_wrong_constants_and_an_output_that_nothing_produces(load):
     graph = mlp(continuous=2, branches=(3, 2))
     for node in graph.nodes:

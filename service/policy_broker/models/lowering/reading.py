@@ -131,19 +131,27 @@ class OnnxSource:
             axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None
             for axis in declared.shape.dim
         )
-        return DeclaredInput(shape, torch_dtype(declared.elem_type), self._layout(entry.name, len(shape)))
+        return DeclaredInput(shape, torch_dtype(declared.elem_type), self._layout(entry.name, shape))
 
-    def _layout(self, name: str, rank: int) -> Layout:
+    def _layout(self, name: str, shape: tuple[int | None, ...]) -> Layout:
         # Such a graph takes sensors as they come, so a transpose at its start is the policy's own.
         if self._is_own_export:
             return Layout.PLAIN
-        if rank == 4 and (name.endswith(names.TENSORFLOW_SUFFIX) or self._starts_with(name, (0, 3, 1, 2))):
+        if len(shape) == 4 and (name.endswith(names.TENSORFLOW_SUFFIX) or self._starts_with(name, (0, 3, 1, 2))):
             return Layout.CHANNELS_LAST
-        if rank == 3 and names.VERSION_NUMBER in self._outputs and self._starts_with(name, (0, 2, 1)):
+        if len(shape) == 3 and names.VERSION_NUMBER in self._outputs and self._starts_with(name, (0, 2, 1)):
             following = [node for first in self._readers[name] for node in self._readers[first.outputs[0]]]
-            if all(node.op == "Reshape" for node in following):
+            if following and all(self._reshapes_to(node, shape[1:]) for node in following):
                 return Layout.BARRACUDA
         return Layout.PLAIN
+
+    def _reshapes_to(self, node: Node, row_shape: tuple[int | None, ...]) -> bool:
+        """Only Barracuda's exporters transpose entities and then reshape them to the shape that they had."""
+        if node.op != "Reshape" or not isinstance(sizes := node.inputs[-1], str):
+            return False
+        written = (other.inputs[0] for other in self._nodes if other.op == "Identity" and other.outputs == (sizes,))
+        target = next(written, self._constants.get(sizes))
+        return isinstance(target, torch.Tensor) and tuple(target.flatten()[1:].tolist()) == row_shape
 
     def _starts_with(self, name: str, permutation: tuple[int, ...]) -> bool:
         readers = [node for node in self._readers[name] if node.op != "Shape"]
