@@ -44,8 +44,7 @@ def dataset(
     size = source.size(behavior, variant)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Writing episodes", total=size)
-        # Minari cannot measure a dataset at a relative path.
-        written = write_minari(source, behavior, minari.absolute(), variant=variant, advance=advance)
+        written = write_minari(source, behavior, minari, variant=variant, advance=advance)
     print(
         printable(
             f"Wrote {written.episodes:,} episodes and {written.steps:,} steps to {minari} as {written.dataset_id}"

@@ -49,7 +49,7 @@ def write_minari(
     advance: Callable[[int], None] = lambda _: None,
 ) -> Written:
     """`folder/data` appears whole or not at all. `advance` is told of the recording's bytes that have been read."""
-    folder = Path(folder)
+    folder = Path(folder).absolute()  # Minari cannot measure a dataset at a relative path
     kind = recording.kind(behavior, variant)
     try:
         with _staged(folder) as data:
