@@ -27,7 +27,7 @@ from support.broker import RunningBroker
 from support.core import Core
 from support.playing import EXCHANGE, actions_in, connect, decide, hello_bytes, raw_channel, record, step_bytes
 
-SPARE_BYTES = 12 * limits.MAX_REQUEST_BYTES
+SPARE_BYTES = 10 * limits.MAX_REQUEST_BYTES
 GOODBYE = unity.UnityMessageProto(header=unity.HeaderProto(status=400)).SerializeToString()
 PAST_A_LIMIT = {
     "50,001 agent records": lambda: step_bytes({BALL: [record(0)] * (limits.MAX_AGENTS_PER_STEP + 1)}),
@@ -106,17 +106,21 @@ WASTEFUL = {
 
 @pytest.fixture(scope="module")
 def broker(models):
-    """Where the system can cap a running process, this one has room for only a few copies of a request."""
     with RunningBroker("--models", models, "--deterministic") as running:
-        if hasattr(psutil, "RLIMIT_DATA") and hasattr(psutil.Process, "rlimit"):
-            process = psutil.Process(running.process.pid)
-            process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + SPARE_BYTES,) * 2)
         yield running
     assert "traceback=" not in running.log
 
 
 @pytest.fixture
 def exchange(broker):
+    """Where the system can cap a running process, the broker has room for only a few copies of a request.
+
+    The cap is set afresh for each test, since malloc keeps some of what each of gRPC's threads has freed.
+    """
+    if sys.platform == "linux":
+        process = psutil.Process(broker.process.pid)
+        _, hard = process.rlimit(psutil.RLIMIT_DATA)
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + SPARE_BYTES, hard))
     with raw_channel(broker.address) as channel:
         call = partial(channel.unary_unary(EXCHANGE), timeout=60)
         call(hello_bytes())
@@ -158,6 +162,7 @@ def test_a_thousand_players_join_a_worker_that_started_with_256_files(models):
         assert broker.metric("players") == 1100
 
 
+@pytest.mark.usefixtures("exchange")
 def test_a_request_of_64_mib_is_served(broker):
     key, wide = "Wide?team=1", record(0, np.zeros(65_536))
     with connect(broker, {key: ActionSpec(2)}) as player:

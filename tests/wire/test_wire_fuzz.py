@@ -3,6 +3,7 @@
 import struct
 import zlib
 from contextlib import suppress
+from unittest.mock import patch
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -118,7 +119,8 @@ STEP = step_bytes(
 )
 
 
-@given(damaged(STEP))
+@given(request_bytes=damaged(STEP))
+@patch("policy_broker_client.wire.census.UNCOUNTED_BYTES", 0)
 def test_the_census_passes_whatever_protobuf_could_have_written(request_bytes):
     with suppress(DecodeError):
         count_fields(request_bytes)

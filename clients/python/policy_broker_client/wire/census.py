@@ -60,12 +60,14 @@ class _Census:
             what, limit = schema.limit
             self._messages[schema] += 1
             enforce(what, self._messages[schema], limit)
-        while at < end:
-            tag, at = self._varint(at)
+        data = self._data
+        # The count stops once the bytes that are left cannot take it past the limit.
+        while at < end and 2 * self._fields + len(data) - at > UNCOUNTED_BYTES:
+            tag, at = (data[at], at + 1) if data[at] < 0x80 else self._varint(at)
             number, wire_type = tag >> 3, tag & 7
             self._fields += 1
             if wire_type == _DELIMITED:
-                size, start = self._varint(at)
+                size, start = (data[at], at + 1) if data[at] < 0x80 else self._varint(at)
                 at = start + size
                 if number in schema.inner:
                     self.walk(start, at, schema.inner[number])
@@ -84,8 +86,6 @@ class _Census:
 
     def _varint(self, at: int) -> tuple[int, int]:
         data = self._data
-        if data[at] < 0x80:
-            return data[at], at + 1
         value = 0
         for index in range(10):
             value |= (data[at + index] & 0x7F) << 7 * index
