@@ -107,6 +107,7 @@ def test_a_bad_tensor_is_named(client, change, words):
         ("Echo", {"obs_0": np.zeros((50_001, 2))}, [], StatusCode.RESOURCE_EXHAUSTED, "obs_0"),
         ("Echo", {str(name): [0] for name in range(2000)}, [], StatusCode.RESOURCE_EXHAUSTED, "inputs"),
         ("Echo", INPUTS, ["pixels"] * 2000, StatusCode.RESOURCE_EXHAUSTED, "further outputs"),
+        ("Echo", INPUTS, [""] * 5_000_000, StatusCode.RESOURCE_EXHAUSTED, "protobuf fields"),
     ],
 )
 def test_other_refusals(client, behavior, inputs, further, code, word):

@@ -89,3 +89,10 @@ def test_check_compares_a_model_with_a_recording(corpus):
     assert "all 4,395 records" in run_cli("check", hallway, "--demo", corpus / "demos" / "ExpertHallway.demo").stdout
     line = one_line_of(run_cli("check", hallway, "--demo", corpus / "demos" / "ExpertPushBlock.demo"))
     assert all(part in line for part in ("obs_1", "[105]", "[3]"))
+
+
+def test_a_folder_in_the_wrong_letter_case_is_pointed_out(tmp_path):
+    (tmp_path / "results" / "ppo").mkdir(parents=True)
+    if (tmp_path / "RESULTS").exists():
+        pytest.skip("this file system ignores letter case")
+    assert "Did you mean 'results'?" in one_line_of(run_cli("serve", "--models", tmp_path / "RESULTS" / "ppo"))

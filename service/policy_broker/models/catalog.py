@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -32,11 +32,21 @@ def model_sources(settings: Settings) -> dict[Path, set[str] | None]:
     sources: dict[Path, set[str] | None] = {**named, default: None} if default else {**named}
     for path in sources:
         if not path.exists():
-            siblings = [sibling.name for sibling in path.parent.glob("*")]
-            close = difflib.get_close_matches(path.name, siblings, n=1)
-            remedy = f"Did you mean {close[0]!r}?" if close else "Name a model file, or a folder that holds models."
-            raise UserError(f"{path} does not exist. {remedy}")
+            raise UserError(f"{path} does not exist. {_remedy_for_missing(path)}")
     return sources
+
+
+def _remedy_for_missing(path: Path) -> str:
+    missing = [part for part in (path, *path.parents) if not part.exists()][-1]
+    if close := _closest(missing.name, [sibling.name for sibling in missing.parent.glob("*")]):
+        return f"Did you mean {close!r}?"
+    return "Name a model file, or a folder that holds models."
+
+
+def _closest(name: str, names: Iterable[str]) -> str | None:
+    folded = {each.casefold(): each for each in names}
+    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.7)
+    return folded[close[0]] if close else None
 
 
 class Catalog:
@@ -81,9 +91,8 @@ class Catalog:
         for slot, _ in self.choices(behavior, team):
             if slot.failure:
                 return slot.failure[1]
-        known = {name.casefold(): name for name in self.behaviors() if name != behavior}
-        close = difflib.get_close_matches(behavior.casefold(), known, n=1, cutoff=0.7)
-        hint = f"; there is one for {known[close[0]]!r}, and names must match in letter case too" if close else ""
+        close = _closest(behavior, self.behaviors().keys() - {behavior})
+        hint = f"; there is one for {close!r}, and names must match in letter case too" if close else ""
         return f"no model for the behavior {behavior!r}: add {behavior + '.onnx'!r} to the models folder{hint}"
 
     def behaviors(self) -> Mapping[str, list[LoadedModel]]:

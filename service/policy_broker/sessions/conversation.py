@@ -20,7 +20,7 @@ from policy_broker.sessions.roster import Roster
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityRLInitializationOutputProto
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire.actions import step_reply
-from policy_broker_client.wire.census import UNCOUNTED_BYTES, count_fields
+from policy_broker_client.wire.census import count_fields
 from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK
 from policy_broker_client.wire.limits import LimitError
 
@@ -73,8 +73,7 @@ class Conversations:
 
     def _begin(self, call: Call) -> bytes | _Pending:
         started = perf_counter()
-        if len(call.request) > UNCOUNTED_BYTES:
-            count_fields(call.request)
+        count_fields(call.request)
         message = Rows.FromString(call.request)
         status, output, key = message.header.status, message.output, call.session or call.peer
         if status == STATUS_GOODBYE:

@@ -16,6 +16,7 @@ from policy_broker.transport.guard import Guard
 from policy_broker_client import tensor_names as names
 from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
+from policy_broker_client.wire.census import count_fields
 from policy_broker_client.wire.limits import (
     MAX_AGENTS_PER_STEP,
     MAX_BEHAVIOR_NAME_LENGTH,
@@ -55,6 +56,7 @@ def _serve(
     """Parses here and not in gRPC, which would do so before the token is checked and call a failure INTERNAL."""
     guard(context)
     try:
+        count_fields(data, kind)
         return answer(kind.FromString(data)).SerializeToString()
     except DecodeError:
         guard.refuse(context, MalformedRequestError(f"the request is not a {kind.DESCRIPTOR.full_name}"))

@@ -22,6 +22,7 @@ from policy_broker_client.relay.specs import Specs, is_plain_step
 from policy_broker_client.relay.uplink import Uplink
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire.actions import step_reply
+from policy_broker_client.wire.census import count_fields
 from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK
 from policy_broker_client.wire.limits import LimitError, enforce
 
@@ -88,6 +89,7 @@ class Relay:
         context.abort(code, f"policy-broker relay: {detail[:MAX_DETAIL_LENGTH]}")
 
     def _converse(self, request: bytes, peer: str) -> bytes:
+        count_fields(request)
         message = Rows.FromString(request)
         status, output = message.header.status, message.output
         if status == STATUS_GOODBYE:

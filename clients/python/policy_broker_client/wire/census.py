@@ -33,6 +33,8 @@ _OWN_LIMITS = {
 
 def count_fields(request: bytes, kind: type[Message] = unity_pb2.UnityMessageProto) -> None:
     """Raises LimitError at the first field too many, or DecodeError."""
+    if len(request) <= UNCOUNTED_BYTES:
+        return
     try:
         _Census(request).walk(0, len(request), _Schema(kind.DESCRIPTOR))
     except IndexError as error:
