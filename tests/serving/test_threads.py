@@ -1,9 +1,16 @@
 import threading
+from concurrent.futures import Future
 
 from policy_broker_client import threads
 from policy_broker_client.addresses import peer_name
 from policy_broker_client.threads import CallThreads
 from support.broker import eventually
+
+
+def submit(pool, function, *arguments):
+    future = Future()
+    pool.submit(lambda: future.set_result(function(*arguments)))
+    return future
 
 
 def test_calls_past_the_limit_wait_their_turn_and_idle_threads_end(monkeypatch):
@@ -15,9 +22,9 @@ def test_calls_past_the_limit_wait_their_turn_and_idle_threads_end(monkeypatch):
         return threading.current_thread()
 
     for _ in range(2):
-        used = {future.result(30) for future in [pool.submit(call) for _ in range(12)]}
+        used = {future.result(30) for future in [submit(pool, call) for _ in range(12)]}
         assert len(used) == 4
-        eventually(lambda used=used: pool.submit(int).result(30) == 0 and sum(t.is_alive() for t in used) == 1)
+        eventually(lambda used=used: submit(pool, int).result(30) == 0 and sum(t.is_alive() for t in used) == 1)
 
 
 def test_a_call_waits_when_the_system_allows_no_more_threads(monkeypatch):
@@ -25,9 +32,9 @@ def test_a_call_waits_when_the_system_allows_no_more_threads(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     pool, release = CallThreads(4), threading.Event()
-    pool.submit(release.wait)
+    submit(pool, release.wait)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    waiting = pool.submit(str, 7)
+    waiting = submit(pool, str, 7)
     release.set()
     assert waiting.result(30) == "7"
 
@@ -40,7 +47,7 @@ def test_a_peer_is_spelt_as_grpc_spells_it_on_any_system():
 
 def test_a_call_does_not_wait_for_a_crowd_that_is_stuck():
     pool, release = CallThreads(1000), threading.Event()
-    stuck = [pool.submit(release.wait) for _ in range(2 * threads.BUSY_THREADS)]
-    assert [pool.submit(str, number).result(30) for number in range(3)] == ["0", "1", "2"]
+    stuck = [submit(pool, release.wait) for _ in range(2 * threads.BUSY_THREADS)]
+    assert [submit(pool, str, number).result(30) for number in range(3)] == ["0", "1", "2"]
     release.set()
     assert all(future.result(30) for future in stuck)

@@ -4,9 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 from time import monotonic, sleep
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 IDLE_SECONDS = 30.0
 # With this many calls running, more threads would only fight over the GIL, so new calls queue. But if the queue stands
@@ -14,9 +15,7 @@ IDLE_SECONDS = 30.0
 BUSY_THREADS = 64
 STALLED_SECONDS = 0.05
 
-P = ParamSpec("P")
-T = TypeVar("T")
-_Task = tuple[Future[Any], Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+_Task = Callable[[], object]
 # None ends the thread.
 _Inbox = SimpleQueue[_Task | None]
 
@@ -32,6 +31,8 @@ class CallThreads(ThreadPoolExecutor):
         super().__init__(most)
         self._most = most
         self._busy = 0
+        self._accepted: Future[Any] = Future()
+        self._accepted.set_result(None)
         # With the time since which each has been idle, the longest first.
         self._idle: deque[tuple[_Inbox, float]] = deque()
         self._backlog: deque[_Task] = deque()
@@ -39,23 +40,25 @@ class CallThreads(ThreadPoolExecutor):
         self._has_backlog = threading.Condition(self._lock)
         threading.Thread(target=self._watch, name="call-queue", daemon=True).start()
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        future: Future[T] = Future()
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """The future says only that the call was accepted. gRPC's tasks return nothing and catch their own errors,
+        and it watches a future only to enforce `maximum_concurrent_rpcs`, so do not set that."""
         with self._lock:
-            self._backlog.append((future, fn, args, kwargs))
+            self._backlog.append(partial(fn, *args, **kwargs))
             self._dispatch(min(BUSY_THREADS, self._most))
             if self._backlog:
                 self._has_backlog.notify()
-        return future
+        return self._accepted
 
     def _watch(self) -> None:
         while True:
             with self._lock:
-                first = self._has_backlog.wait_for(lambda: self._backlog)[0][0]
+                first = self._has_backlog.wait_for(lambda: self._backlog)[0]
             sleep(STALLED_SECONDS)
             with self._lock:
-                if self._backlog and self._backlog[0][0] is first:
+                if self._backlog and self._backlog[0] is first:
                     self._dispatch(self._most)
+            del first  # it holds a request
 
     def _dispatch(self, most_busy: int) -> None:
         while self._backlog and self._busy < most_busy and (inbox := self._free_thread()):
@@ -74,7 +77,7 @@ class CallThreads(ThreadPoolExecutor):
 
     def _work(self, inbox: _Inbox) -> None:
         while task := inbox.get():
-            _run(*task)
+            task()
             del task  # it holds the request
             with self._lock:
                 now = monotonic()
@@ -85,10 +88,3 @@ class CallThreads(ThreadPoolExecutor):
                 self._idle.append((inbox, now))
                 while now - self._idle[0][1] > IDLE_SECONDS:
                     self._idle.popleft()[0].put(None)
-
-
-def _run(future: Future[T], function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    try:
-        future.set_result(function(*args, **kwargs))
-    except Exception as error:
-        future.set_exception(error)

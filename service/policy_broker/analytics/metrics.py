@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Collection
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, disable_created_metrics
-from prometheus_client.metrics import MetricWrapperBase
+from prometheus_client import CollectorRegistry, Counter, Gauge, Summary, disable_created_metrics
 
+from policy_broker.analytics.histogram import Histogram
 from policy_broker_client.logs import printable
 
 MAX_SERIES_PER_METRIC = 1000
@@ -42,17 +42,23 @@ ENVIRONMENT_FIELDS = (
     "num_environment_parameters",
 )
 
-M = TypeVar("M", bound=MetricWrapperBase)
+M = TypeVar("M", covariant=True)
 disable_created_metrics()
+
+
+class Labelled(Protocol[M]):
+    def labels(self, *values: str) -> M: ...
+
+    def remove(self, *values: str) -> None: ...
 
 
 class Family(Generic[M]):
     """A metric whose label values may be users' text: they are escaped and cut, and their number is bounded."""
 
-    def __init__(self, metric: M, names: tuple[str, ...]) -> None:
+    def __init__(self, metric: Labelled[M], names: tuple[str, ...]) -> None:
         self._metric = metric
         self._names = names
-        self._children: dict[tuple[str, ...], M] = {} if names else {(): metric}
+        self._children: dict[tuple[str, ...], M] = {} if names else {(): cast(M, metric)}
         self._lock = threading.Lock()
 
     def labels(self, *values: str) -> M:
@@ -154,7 +160,12 @@ class Metrics:
             self.model_loads.labels(result)
 
     def add(
-        self, kind: type[M], name: str, description: str, labels: tuple[str, ...] = (), **options: Any
+        self,
+        kind: Callable[..., Labelled[M]],
+        name: str,
+        description: str,
+        labels: tuple[str, ...] = (),
+        **options: Any,
     ) -> Family[M]:
         metric = kind(name, description, labels, namespace="policy_broker", registry=self.registry, **options)
         family = Family(metric, labels)

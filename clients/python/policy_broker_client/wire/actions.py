@@ -1,6 +1,7 @@
 """Action masks in, and replies out. N counts the records that are not done; S is the sum of the branch sizes."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -112,11 +113,21 @@ def step_reply(entries: Iterable[bytes] = (), side_channel: bytes = b"") -> byte
     rl_input = b"".join(entries)
     if side_channel:
         rl_input += _field(5, side_channel)
-    return _HEADER_OK + _field(3, _field(1, rl_input))
+    return _envelope(len(rl_input)) + rl_input
+
+
+@lru_cache(maxsize=1024)
+def _envelope(size: int) -> bytes:
+    inner = _field_head(1, size)
+    return _HEADER_OK + _field_head(3, len(inner) + size) + inner
 
 
 def _field(number: int, payload: bytes) -> bytes:
-    return b"%c%b%b" % (number << 3 | 2, _varint(len(payload)), payload)
+    return _field_head(number, len(payload)) + payload
+
+
+def _field_head(number: int, size: int) -> bytes:
+    return b"%c%b" % (number << 3 | 2, _varint(size))
 
 
 def _field_size(payload: int) -> int:
