@@ -9,6 +9,8 @@ from policy_broker.models.lowering.tracing import Rule, Tracer
 from policy_broker.models.lowering.values import VARIES, Value
 
 _KEEPING_LAYOUT = ("Relu", "LeakyRelu", "Elu", "Tanh", "silu", "MaxPool", "Add")
+# Far from where a product with a weight would leave the range of float32.
+_LEAST_SCALE = 1e-12
 
 
 def _plain_arithmetic(tracer: Tracer, value: Value) -> Value | None:
@@ -57,6 +59,8 @@ def _noise(tracer: Tracer, value: Value) -> Value | None:
         case Value("RandomNormalLike", (like,), attributes) if (
             attributes.get("mean", 0) == 0 and attributes.get("scale", 1) == 1
         ):
+            if like.op == "linear" and like.rank == 2:  # so that the noise does not keep that layer in the program
+                return tracer.add("row_noise", like.inputs[0], like.shape[1:])
             return tracer.add("standard_normal", like)
     return None
 
@@ -96,6 +100,38 @@ def _linear_layers(tracer: Tracer, value: Value) -> Value | None:
         case Value("Add", (Value("linear", (x, weight, bias)), constant)) if has_one_constant_a_column(value):
             return tracer.add("linear", x, weight, bias.tensor + constant.tensor.reshape(-1))
     return None
+
+
+def _normalizer(tracer: Tracer, value: Value) -> Value | None:
+    """The division of `clamp((x - mean) / deviation)` moves into the bounds and the next layer's weights."""
+    match value:
+        case Value("linear", (Value("clamp", (Value("divide", (x, scale)) as scaled, low, high)), weight, bias)) if (
+            has_one_constant_a_column(scaled)
+            and ((scale.tensor > _LEAST_SCALE) & (scale.tensor < 1 / _LEAST_SCALE)).all()
+        ):
+            columns = scale.tensor.reshape(-1)
+            bounded = tracer.add("clamp_between", x, columns * low.tensor.item(), columns * high.tensor.item())
+            return tracer.add("linear", bounded, weight.tensor / columns, bias)
+    return None
+
+
+def fold_action_scale(tracer: Tracer, actions: Value) -> Value:
+    """The division of PPO's `clamp(mean + noise * std) / 3` moves into the last layer.
+
+    Not a rule, since the further outputs must first be read from the distribution as it was.
+    """
+    match actions:
+        case Value(
+            "divide",
+            (
+                Value("clamp", (Value("multiply_add", (Value("linear", (x, weight, bias)), noise, std)), low, high)),
+                Value(number=float(scale)),
+            ),
+        ) if scale >= 1 and std.is_constant and actions.rank == x.rank:
+            mean = tracer.add("linear", x, weight.tensor / scale, bias.tensor / scale)
+            sample = tracer.add("multiply_add", mean, noise, std.tensor / scale)
+            return tracer.add("clamp_between", sample, *((bound.tensor / scale).float() for bound in (low, high)))
+    return actions
 
 
 def _shared_features(tracer: Tracer, value: Value) -> Value | None:
@@ -186,6 +222,7 @@ RULES: tuple[Rule, ...] = tuple(
             _constant_deviation,
             _noise,
             _linear_layers,
+            _normalizer,
             _products,
             _shared_features,
             _flattened_images,

@@ -10,6 +10,7 @@ from policy_broker.inference.contract import Result
 from policy_broker.inference.interface import ModelRefusedError
 from policy_broker.models.lowering.discrete import Discrete, read_discrete
 from policy_broker.models.lowering.feeds import RECURRENT_OUTPUTS, Feeds
+from policy_broker.models.lowering.fusing import fold_action_scale
 from policy_broker.models.lowering.sampling import Gaussian, find_gaussian
 from policy_broker.models.lowering.tracing import Tracer
 from policy_broker.models.lowering.values import VARIES, Value
@@ -65,6 +66,7 @@ def read_results(tracer: Tracer, outputs: Mapping[str, Value], feeds: Feeds) -> 
     if gaussian:
         derived |= dict.fromkeys((names.MEAN, names.STD), gaussian.mean.shape[1:])
         values = _gaussian_outputs(tracer, gaussian) | values
+        values[Result.CONTINUOUS] = fold_action_scale(tracer, values[Result.CONTINUOUS])
     if (gaussian or not continuous) and (discrete.is_sampled or not choices):
         derived[names.LOG_PROB] = ()
     actions = ActionSpec(continuous.shape[1] if continuous else 0, discrete.branches)

@@ -51,6 +51,7 @@ def _call(noise: Noise, *inputs: Tensor, function: Callable[..., Any]) -> Any:
 OPERATORS = {
     "call": Operator(_call, is_random=True),
     "clamp": Operator(torch.clamp, sizing=(1, 2), in_place=torch.clamp_),
+    "clamp_between": Operator(torch.clamp, in_place=torch.clamp_),
     "convert": Operator(Tensor.to),
     "copy": Operator(Tensor.clone),
     "divide": Operator(torch.div, size_of_broadcast, in_place=Tensor.div_),
