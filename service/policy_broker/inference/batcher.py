@@ -18,7 +18,9 @@ from policy_broker.inference.interface import Policy
 _MAX_JOINED_FLOATS = 2**17
 # A policy that ran for another caller this recently is under load.
 _BUSY_SECONDS = 0.002
-_MAX_YIELDS = 8
+_MAX_YIELDS = 16
+# A thread can use up its turn just short of the queue, so one yield that adds nothing proves little.
+_FRUITLESS_YIELDS = 2
 # On Windows, a sleep of no length is the yield.
 _yield_processor = getattr(os, "sched_yield", partial(sleep, 0))
 
@@ -92,10 +94,12 @@ class Batcher:
 
     def _let_others_join(self) -> None:
         """Threads that are ready to run get the processor while they add work. With none, this returns at once."""
+        fruitless = 0
         for _ in range(_MAX_YIELDS):
             queued = len(self._queue)
             _yield_processor()
-            if len(self._queue) == queued:
+            fruitless += len(self._queue) == queued
+            if fruitless == _FRUITLESS_YIELDS:
                 return
 
     def _take(self) -> list[Job]:
