@@ -72,10 +72,18 @@ class Field:
 
     def _check(self, player, rng, tally):
         while not self._finished.is_set():
-            number, actions = rng.randrange(len(EPISODES)), []
-            for values in EPISODES[number]:
+            number, start, actions = rng.randrange(len(EPISODES)), 0, []
+            for step, values in enumerate(EPISODES[number]):
                 actions += decide(player, MEMORY, record(0, values))
                 tally["checked actions"] += 1
-                tally["wrong actions"] += not self._versions.explains(number, actions)
+                if not self._versions.explains(number, start, actions):
+                    since_kill = time.monotonic() - self.killed_at
+                    # A player whose worker dies between two calls reconnects, and is adopted with fresh memory.
+                    if since_kill < EXCUSED_SECONDS and self._versions.explains(number, step, actions[-1:]):
+                        tally["memories lost with the killed worker"] += 1
+                        start, actions = step, actions[-1:]
+                    else:
+                        tally["wrong actions"] += 1
+                        print(f"wrong action at step {step}, {since_kill:.1f} s after the kill: {actions}")
                 time.sleep(0.02)
             decide(player, MEMORY, record(0, POINTS[0], done=True))

@@ -21,13 +21,16 @@ class Versions:
     def publish(self):
         """Writes in place, as the trainer does."""
         write_memory(self._staged, seed=self.published)
-        self._expected.append([episode(self._staged, *observations) for observations in EPISODES])
+        self._expected.append(
+            [[episode(self._staged, *points[start:]) for start in range(len(points))] for points in EPISODES]
+        )
         self._target.write_bytes(self._staged.read_bytes())
         self.published += 1
 
     def spoil(self):
         self._target.write_bytes(self._staged.read_bytes()[:500])
 
-    def explains(self, number, actions):
-        """Whether one version gives all these actions from the start of that episode."""
-        return any(np.allclose(each[number][: len(actions)], actions, atol=1e-4) for each in self._expected.copy())
+    def explains(self, number, start, actions):
+        """Whether one version gives all these actions, with fresh memory at step `start` of that episode."""
+        runs = [each[number][start][: len(actions)] for each in self._expected.copy()]
+        return any(np.allclose(run, actions, atol=1e-4) for run in runs)
