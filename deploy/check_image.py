@@ -30,7 +30,21 @@ class Container:
 
     def command(self, *arguments: str) -> list[str]:
         """`buildah run` has no read-only option, so the root is remounted in a namespace of the command's own."""
-        return ["unshare", "--mount", "sh", "-c", REMOUNT, self._root, "buildah", "run", self._name, "--", *arguments]
+        return [
+            "unshare",
+            "--mount",
+            "sh",
+            "-c",
+            REMOUNT,
+            self._root,
+            "buildah",
+            "run",
+            "--ulimit",
+            "nofile=8192:8192",
+            self._name,
+            "--",
+            *arguments,
+        ]
 
     def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         command = self.command(*arguments)

@@ -67,7 +67,7 @@ def test_an_interrupt_ends_with_goodbyes_and_a_summary(server, interrupt):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
-            eventually(lambda: len(server.requests) > 10)
+            eventually(lambda: len(server.requests) > 200)  # by then both players have started
             process.send_signal(interrupt)
             output, _ = process.communicate(timeout=30)
         finally:

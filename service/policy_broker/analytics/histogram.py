@@ -37,7 +37,7 @@ class Histogram:
         registry: CollectorRegistry,
         buckets: Sequence[float],
     ) -> None:
-        self._name, self._description, self._labels = f"{namespace}_{name}", description, labels
+        self._name, self._description, self._labelnames = f"{namespace}_{name}", description, labels
         self._bounds = [*map(float, buckets), float("inf")]
         self._series: dict[tuple[str, ...], Series] = {}
         registry.register(self)
@@ -49,7 +49,7 @@ class Histogram:
         del self._series[values]
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
-        family = HistogramMetricFamily(self._name, self._description, labels=self._labels)
+        family = HistogramMetricFamily(self._name, self._description, labels=self._labelnames)
         bounds = list(map(floatToGoString, self._bounds))
         for values, series in self._series.copy().items():
             family.add_metric(values, list(zip(bounds, accumulate(series.counts.copy()), strict=True)), series.total)
