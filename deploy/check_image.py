@@ -24,27 +24,13 @@ def buildah(*arguments: str) -> str:
 class Container:
     def __init__(self, image: str) -> None:
         self.config = json.loads(buildah("inspect", "--type", "image", image))["Docker"]["config"]
-        self._name = buildah("from", "--pull-never", image)
+        self._name = buildah("from", "--ulimit", "nofile=8192:8192", "--pull-never", image)
         self._root = buildah("mount", self._name)
         buildah("run", self._name, "--", "true")  # creates the mount points that buildah needs
 
     def command(self, *arguments: str) -> list[str]:
         """`buildah run` has no read-only option, so the root is remounted in a namespace of the command's own."""
-        return [
-            "unshare",
-            "--mount",
-            "sh",
-            "-c",
-            REMOUNT,
-            self._root,
-            "buildah",
-            "run",
-            "--ulimit",
-            "nofile=8192:8192",
-            self._name,
-            "--",
-            *arguments,
-        ]
+        return ["unshare", "--mount", "sh", "-c", REMOUNT, self._root, "buildah", "run", self._name, "--", *arguments]
 
     def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         command = self.command(*arguments)
