@@ -12,6 +12,7 @@ from scipy import special, stats
 from policy_broker.inference.interface import ModelRefusedError
 from policy_broker.inference.probing import keeps_rows_apart
 from policy_broker.models.loading import load_model
+from policy_broker.models.lowering.files import ModelFiles
 from policy_broker.models.lowering.lower import lower
 from policy_broker.models.lowering.reading import OnnxSource
 from policy_broker_client.spec import ActionSpec, BehaviorSpec
@@ -46,7 +47,7 @@ def test_model_agrees_with_onnx_runtime(name, find):
 @pytest.mark.parametrize("name", sorted(set(SERVED) - {ONE_AT_A_TIME}))
 def test_model_runs_in_batches(name, find):
     cpu = torch.device("cpu")
-    assert keeps_rows_apart(lower(OnnxSource(find(name)), cpu, batched=True), cpu)
+    assert keeps_rows_apart(lower(OnnxSource(ModelFiles(find(name))), cpu, batched=True), cpu)
 
 
 @pytest.mark.parametrize("name", SERVED)

@@ -4,14 +4,32 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import interpolate
 
 from policy_broker.inference.probing import keeps_rows_apart
 from policy_broker.models.loading import load_model
+from policy_broker.models.lowering.files import ModelFiles
 from policy_broker.models.lowering.lower import lower
 from policy_broker.models.lowering.reading import OnnxSource
 from support.policies import bind, fresh_memory, make_batch, random_observations
 
 SENSORS = ((3, 12, 12), (4, 8), (6,))
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(params=["dynamo", "torchscript"])
+def export(request, tmp_path):
+    def run(module, inputs, outputs):
+        if request.param == "dynamo":
+            options = {"dynamo": True, "dynamic_shapes": [{0: torch.export.Dim("batch")}] * len(inputs)}
+        else:
+            options = {"dynamo": False, "opset_version": 17, "dynamic_axes": {name: {0: "batch"} for name in inputs}}
+        path, examples = tmp_path / "model.onnx", tuple(inputs.values())
+        torch.onnx.export(module, examples, path, input_names=[*inputs], output_names=outputs, verbose=False, **options)
+        return path
+
+    return run
 
 
 class Everything(nn.Module):
@@ -41,27 +59,14 @@ class Everything(nn.Module):
         return sequence[:, -1], torch.cat([hidden, cell, gated]).transpose(0, 1).flatten(1)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("dynamo", "opset"), [(True, None), (False, 17)])
-def test_export_is_served_in_batches(dynamo, opset, tmp_path):
+def test_export_is_served_in_batches(export):
     torch.manual_seed(0)
-    module, path = Everything().eval(), tmp_path / "model.onnx"
+    module = Everything().eval()
     names = ["obs_0", "obs_1", "obs_2", "recurrent_in"]
-    batch = torch.export.Dim("batch")
-    axes = {"dynamic_shapes": [{0: batch}] * 4} if dynamo else {"dynamic_axes": {name: {0: "batch"} for name in names}}
-    torch.onnx.export(
-        module,
-        tuple(torch.rand(3, *shape) for shape in (*SENSORS, (25,))),
-        path,
-        input_names=names,
-        output_names=["continuous_actions", "recurrent_out"],
-        dynamo=dynamo,
-        opset_version=opset,
-        verbose=False,
-        **axes,
-    )
+    inputs = {name: torch.rand(3, *shape) for name, shape in zip(names, (*SENSORS, (25,)), strict=True)}
+    path = export(module, inputs, ["continuous_actions", "recurrent_out"])
     cpu = torch.device("cpu")
-    assert keeps_rows_apart(lower(OnnxSource(path), cpu, batched=True), cpu)
+    assert keeps_rows_apart(lower(OnnxSource(ModelFiles(path)), cpu, batched=True), cpu)
 
     policy, random = bind(load_model(path)), np.random.default_rng(0)
     for rows in (1, 9):
@@ -73,3 +78,28 @@ def test_export_is_served_in_batches(dynamo, opset, tmp_path):
                 expected, state = module(*map(torch.from_numpy, observations), state)
             np.testing.assert_allclose(decisions.continuous, expected, atol=1e-4)
             memory = decisions.memory
+
+
+class Resampling(nn.Module):
+    """Its sizes and scales put pixel centres on whole numbers, where rounding picks the pixel."""
+
+    def __init__(self):
+        super().__init__()
+        self.widen = nn.Sequential(nn.ConvTranspose2d(1, 4, 3, 2, 1, 1), nn.PixelShuffle(2), nn.PixelUnshuffle(4))
+
+    def forward(self, image):
+        views = [
+            *(interpolate(image, size) for size in ((18, 36), (22, 74), (26, 46))),
+            *(interpolate(image, scale_factor=scale) for scale in (1 / 3, 0.7, 5 / 6, 1.1)),
+            interpolate(image, (9, 7), mode="bilinear"),
+            interpolate(image, scale_factor=0.3, mode="bicubic", align_corners=True),
+            self.widen(image),
+        ]
+        return torch.cat([view.flatten(1) for view in views], 1)
+
+
+def test_a_resized_camera_has_the_pixels_that_torch_gives(export):
+    module, image = Resampling().eval(), torch.rand(3, 1, 30, 84)
+    path = export(module, {"obs_0": image}, ["continuous_actions"])
+    served = bind(load_model(path)).run(make_batch([image.numpy()]))
+    np.testing.assert_allclose(served.continuous, module(image).detach(), atol=1e-5)

@@ -1,7 +1,6 @@
 """Which models serve each behavior and team, kept up to date with the files."""
 
 import difflib
-import errno
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from time import perf_counter
@@ -10,15 +9,15 @@ from typing import Any
 from policy_broker.analytics.metrics import Metrics
 from policy_broker.inference.interface import Model
 from policy_broker.models.discovery import ANY_BEHAVIOR, ModelFile, behavior_of, discover, usual_side_file
-from policy_broker.models.identity import digest_of, side_files_of
 from policy_broker.models.loaded import LoadedModel
+from policy_broker.models.lowering.files import ModelFiles, UnreadableModelError
 from policy_broker.models.slot import Slot
 from policy_broker.settings import BUNDLED_POLICIES, Settings
 from policy_broker.yaml_files import read_yaml
 from policy_broker_client import logs
 from policy_broker_client.errors import UserError
 
-Loader = Callable[[Path], Model]
+Loader = Callable[[ModelFiles], Model]
 
 
 def model_sources(settings: Settings) -> dict[Path, set[str] | None]:
@@ -68,11 +67,8 @@ class Catalog:
             for name in sorted({*found, *(name for path, name in self._slots if path == source)}):
                 if wanted is not None and name not in (*wanted, ANY_BEHAVIOR):
                     continue
-                if (source, name) not in self._slots:
-                    self._slots = {
-                        **self._slots,
-                        (source, name): Slot(self._refused),
-                    }  # a copy, since readers take no lock
+                if (source, name) not in self._slots:  # a copy is made, since readers take no lock
+                    self._slots = self._slots | {(source, name): Slot(self._refused)}
                 slot = self._slots[source, name]
                 if slot.update(found.get(name, []), lambda file: self._load(file, loader), settle=settle):
                     self.generation += 1
@@ -112,16 +108,18 @@ class Catalog:
 
     def _load(self, file: ModelFile, loader: Loader) -> LoadedModel:
         started = perf_counter()
-        side_files = side_files_of(file.path)
-        self._side_files.pop(file.path, None)
-        if side_files and side_files != [usual_side_file(file.path)]:
-            self._side_files[file.path] = side_files
+        files = ModelFiles(file.path)
+        try:
+            model = loader(files)
+        finally:  # a refused model may be waiting for one of them
+            self._side_files.pop(file.path, None)
+            if files.side_files - {usual_side_file(file.path)}:
+                self._side_files[file.path] = sorted(files.side_files)
         # A file name need not be valid Unicode, and a label must be.
         file_name = file.path.name.encode(errors="replace").decode()
-        name = f"{Path(file_name).stem}@{digest_of(file.path, side_files)}"
-        model = loader(file.path)
-        if file.has_changed():  # the name might then be another model's
-            raise OSError(errno.EAGAIN, "it changed while it was being read")
+        if file.has_changed():  # what was read may be part one model and part another
+            raise UnreadableModelError(f"{file_name} cannot be served: it changed while it was being read")
+        name = f"{Path(file_name).stem}@{files.digest}"
         self._metrics.model_loads.labels("loaded").inc()
         logs.info("model_loaded", model=name, file=str(file.path), seconds=round(perf_counter() - started, 3))
         return LoadedModel(name, file_name, model, _run_options(file), self._metrics.run_observer(name))

@@ -11,7 +11,7 @@ from policy_broker.inference.interface import Model, ModelRefusedError
 from policy_broker.inference.model import LoweredModel
 from policy_broker.inference.probing import keeps_rows_apart, warm_up
 from policy_broker.models.lowering.archive import ArchiveSource
-from policy_broker.models.lowering.limits import check_model_size
+from policy_broker.models.lowering.files import ModelFiles
 from policy_broker.models.lowering.lower import lower
 from policy_broker.models.lowering.reading import OnnxSource
 from policy_broker.models.lowering.source import Source
@@ -58,33 +58,35 @@ def prepare_torch(device: str) -> str:
     return str(torch.__version__)
 
 
-def load_model(path: Path, *, device: str = "cpu", seed: int | None = None, allow_pt2: bool = False) -> Model:
-    """Raises ModelRefusedError and nothing else, whatever the file holds."""
+def load_model(
+    model: Path | ModelFiles, *, device: str = "cpu", seed: int | None = None, allow_pt2: bool = False
+) -> Model:
+    """Raises ModelRefusedError and nothing else, whatever the file holds. Pass ModelFiles to learn what was read."""
+    files = model if isinstance(model, ModelFiles) else ModelFiles(model)
     # Applies Torch's thread count to the calling thread.
     torch.get_num_threads()
     try:
         target = torch.device(device)
-        contract = _lower(_open(path, allow_pt2), target)
+        contract = _lower(_open(files, allow_pt2), target)
         warm_up(contract, target)
         return LoweredModel(contract, target, seed)
+    except ModelRefusedError as error:
+        refusal, reason = type(error), str(error)
     except Exception as error:
-        reason = str(error) if isinstance(error, ModelRefusedError) else f"{type(error).__name__}: {error}"
+        refusal, reason = ModelRefusedError, f"{type(error).__name__}: {error}"
     # Raised out here, so that no traceback keeps the weights alive. The reason can quote the file.
-    raise ModelRefusedError(printable(f"{path.name} cannot be served: {reason[:_LONGEST_REASON]}"))
+    raise refusal(printable(f"{files.path.name} cannot be served: {reason[:_LONGEST_REASON]}"))
 
 
-def _open(path: Path, allow_pt2: bool) -> Source:
-    suffix = path.suffix.lower()
+def _open(files: ModelFiles, allow_pt2: bool) -> Source:
+    suffix = files.path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise ModelRefusedError(_OTHER_FORMATS[suffix])
     if suffix == ".pt2" and not allow_pt2:
         raise ModelRefusedError(
             "loading a .pt2 archive can run code; if you trust the file, turn on the setting allow_pt2"
         )
-    if not path.is_file():
-        raise ModelRefusedError("there is no such file")
-    check_model_size(path.stat().st_size)
-    return ArchiveSource(path) if suffix == ".pt2" else OnnxSource(path)
+    return ArchiveSource(files) if suffix == ".pt2" else OnnxSource(files)
 
 
 def _lower(source: Source, device: torch.device) -> Contract:

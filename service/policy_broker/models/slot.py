@@ -3,9 +3,10 @@
 import weakref
 from collections.abc import Callable
 
+from policy_broker.inference.interface import ModelRefusedError
 from policy_broker.models.discovery import ModelFile
 from policy_broker.models.loaded import LoadedModel
-from policy_broker_client.errors import UserError
+from policy_broker.models.lowering.files import UnreadableModelError
 
 
 class Slot:
@@ -43,9 +44,9 @@ class Slot:
                 break
             try:
                 self._replace(file, load(file))
-            except (UserError, OSError) as error:
-                reason = self._refuse(file, error)
-                failure = self.failure = failure or (file.path.name, reason)
+            except ModelRefusedError as error:
+                self._refuse(file, error)
+                failure = self.failure = failure or (file.path.name, str(error))
             else:
                 self.failure = failure
                 self._handled.update(files[files.index(file) :])
@@ -54,16 +55,12 @@ class Slot:
             self.failure = None
         return before != (self.current, self.failure)
 
-    def _refuse(self, file: ModelFile, error: UserError | OSError) -> str:
-        if isinstance(error, OSError):  # tried again: the writer may still hold a lock, or a network share be away
-            reason = f"{file.path.name} cannot be read: {error.strerror}"
-        else:
-            reason = str(error)
+    def _refuse(self, file: ModelFile, error: ModelRefusedError) -> None:
+        if not isinstance(error, UnreadableModelError):
             self._handled.add(file)
         if file not in self._refused:
             self._refused.add(file)
-            self._on_refusal(file, reason)
-        return reason
+            self._on_refusal(file, str(error))
 
     def _replace(self, file: ModelFile, model: LoadedModel) -> None:
         self._older = [weakref.ref(older) for older in self.versions() if older.name != model.name]

@@ -1,7 +1,7 @@
 """Reads a torch.export archive. It runs as it is, as one operator, with its random draws taken from the policy."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from io import BytesIO
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from policy_broker.inference.interface import ModelRefusedError
 from policy_broker.inference.noise import Noise
+from policy_broker.models.lowering.files import ModelFiles
 from policy_broker.models.lowering.operators.random import multinomial
 from policy_broker.models.lowering.source import DeclaredInput, without_duplicates
 from policy_broker.models.lowering.tracing import Tracer
@@ -52,8 +53,8 @@ _STATEFUL = "it changes its own state; export it after eval(), with its memory i
 class ArchiveSource:
     format = "torch.export archive"
 
-    def __init__(self, path: Path) -> None:
-        exported = torch.export.load(path)
+    def __init__(self, files: ModelFiles) -> None:
+        exported = torch.export.load(BytesIO(files.read_model()))
         signature = exported.graph_signature
         if any(output.kind.name != "USER_OUTPUT" for output in signature.output_specs):
             raise ModelRefusedError(_STATEFUL)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -11,6 +10,7 @@ import torch
 from google.protobuf.message import DecodeError
 
 from policy_broker.inference.interface import ModelRefusedError
+from policy_broker.models.lowering.files import ModelFiles
 from policy_broker.models.lowering.limits import MAX_NODES
 from policy_broker.models.lowering.operators import ONNX_OPERATORS
 from policy_broker.models.lowering.operators.dtypes import torch_dtype
@@ -46,9 +46,9 @@ class Node:
 
 
 class OnnxSource:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, files: ModelFiles) -> None:
         try:
-            model = onnx.ModelProto.FromString(path.read_bytes())
+            model = onnx.ModelProto.FromString(files.read_model())
         except DecodeError:
             raise ModelRefusedError("it is not an ONNX file, or is only partly written") from None
         graph = model.graph
@@ -63,7 +63,7 @@ class OnnxSource:
         self._outputs = _served_outputs(graph)
         nodes, needed = _needed_for(graph, set(self._outputs.values()))
         _check_operators(nodes)
-        weights = Weights(path)
+        weights = Weights(files)
         self._constants = {
             stored.name: weights.read(stored, stored.name) for stored in graph.initializer if stored.name in needed
         }
