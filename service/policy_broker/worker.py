@@ -1,6 +1,7 @@
 """One process that serves players: the core, its gRPC port, and the chores that keep both current."""
 
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -39,6 +40,7 @@ class Worker:
 
             self._recorder = FolderRecorder(settings.record, metrics)
         self._broker = Broker(settings, metrics, self._recorder, number)
+        threading.excepthook = self._exit_at_once
         self._server = GrpcServer(self._broker, hosts, port)
 
     def start(self) -> None:
@@ -84,6 +86,16 @@ class Worker:
 
     def status(self) -> dict[str, Any]:
         return self._broker.status()
+
+    def _exit_at_once(self, death: threading.ExceptHookArgs) -> None:
+        """If gRPC's receiving thread dies, as when memory runs out, the port stays open and every game freezes.
+        No drain can then finish, but a process that has ended gets restarted."""
+        try:
+            logs.exception("thread_died", death.exc_value, thread=death.thread.name if death.thread else None)
+            if self._recorder:
+                self._recorder.close()
+        finally:
+            os._exit(1)
 
     def _repeat(self, name: str, seconds: float, chore: Callable[[], None]) -> None:
         def loop() -> None:

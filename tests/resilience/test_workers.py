@@ -14,7 +14,7 @@ from policy_broker.transport.workers import Supervisor
 from policy_broker_client.errors import UserError
 from resilience.parts import Crowd, RunningRelay, frozen
 from support.behaviors import ACTIONS, BALL, point
-from support.broker import RunningBroker, eventually, run_cli
+from support.broker import RunningBroker, eventually, free_port, run_cli
 from support.playing import connect, decide, record
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="--workers needs Linux")
@@ -83,6 +83,22 @@ def test_a_stuck_worker_neither_blocks_the_pages_nor_lowers_a_counter(broker):
     with frozen(min(workers(broker).values())):
         assert_none_fell(before, counters(broker))
         assert broker.get("/readyz")[0] == 200
+
+
+def test_a_worker_that_stays_stuck_is_replaced_and_an_idle_one_is_not(models, monkeypatch):
+    supervisor = Supervisor(Settings(models=models, workers=2), ["127.0.0.1"], free_port())
+    monkeypatch.setattr("policy_broker.transport.workers.QUIET_SECONDS", 0.1)
+    try:
+        supervisor.start()
+        monkeypatch.setattr("policy_broker.transport.workers.STUCK_SECONDS", 3)
+        stuck, idle = map(psutil.Process, workers(supervisor).values())
+        stuck.suspend()
+        eventually(lambda: has_ended(stuck))
+        monkeypatch.undo()
+        eventually(lambda: [each["ready"] for each in supervisor.status()["workers"]] == [True, True], timeout=100)
+        assert idle.pid in workers(supervisor).values()
+    finally:
+        supervisor.stop()
 
 
 def test_dead_workers_are_replaced_while_relayed_players_play_on(broker):

@@ -17,6 +17,7 @@ from policy_broker.sessions.agents import MAX_REMEMBERED_AGENTS
 from policy_broker.sessions.conversation import Call
 from policy_broker_client.player.link import Refused
 from policy_broker_client.player.observations import png_image
+from policy_broker_client.recordings import Recording
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from policy_broker_client.wire import limits
@@ -145,6 +146,25 @@ def test_a_step_past_a_limit_is_refused_by_name_and_changes_nothing(models, exch
 def test_a_wasteful_step_within_the_limits_is_answered(broker, exchange, case):
     assert unity.UnityMessageProto.FromString(exchange(WASTEFUL[case]())).header.status == 200
     assert broker.metric("fallback_actions_total", reason="internal_error") == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can cap a running process")
+def test_a_broker_that_runs_out_of_memory_while_receiving_ends_and_keeps_its_recording(models, tmp_path):
+    with RunningBroker("--models", models, "--record", tmp_path) as starved, raw_channel(starved.address) as channel:
+        exchange = partial(channel.unary_unary(EXCHANGE), timeout=30)
+        exchange(hello_bytes())
+        for done in (False, True):
+            exchange(step_bytes({BALL: [record(0, point(0), done=done)]}, {BALL: ACTIONS[BALL]}))
+        # Room for gRPC's own copy of the request, but not for Python's as well.
+        process, size = psutil.Process(starved.process.pid), limits.MAX_REQUEST_BYTES
+        _, hard = process.rlimit(psutil.RLIMIT_DATA)
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + size * 7 // 4, hard))
+        with pytest.raises(grpc.RpcError) as failure:
+            exchange(bytes(size))
+        assert failure.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert starved.process.wait(30) == 1
+        assert "event=thread_died" in starved.log
+    assert len(list(Recording(tmp_path).episodes("Ball"))) == 1
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on open files")

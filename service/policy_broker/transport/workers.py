@@ -22,6 +22,8 @@ from policy_broker_client.errors import UserError
 
 # After this, a worker's last answer stands in for the one that it owes.
 ANSWER_SECONDS = 2.0
+# A worker that has been quiet this long is asked for its metrics, and killed if the answer takes longer than that.
+QUIET_SECONDS, STUCK_SECONDS = 5, 60
 # A worker that lived this long is replaced after the first pause. Otherwise the pause doubles.
 STEADY_SECONDS = 60
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
@@ -40,6 +42,12 @@ class _Process:
     status: dict[str, Any] | None = None
     # When each unanswered question was asked. It is not repeated, so a stuck worker's pipe never fills.
     asked: dict[Topic, float] = field(default_factory=dict)
+
+    def ask(self, topic: Topic, now: float) -> None:
+        if topic not in self.asked:
+            self.asked[topic] = now
+            with suppress(OSError):  # its keeper is about to find it dead
+                self.pipe.send(topic)
 
     def cause(self) -> str:
         code = self.popen.returncode
@@ -126,10 +134,7 @@ class Supervisor:
     def _ask(self, topic: Topic) -> None:
         now = monotonic()
         for process in self._processes:
-            if topic not in process.asked:
-                process.asked[topic] = now
-                with suppress(OSError):  # its keeper is about to find it dead
-                    process.pipe.send(topic)
+            process.ask(topic, now)
 
         def answered() -> bool:
             return not any(now - ANSWER_SECONDS < each.asked.get(topic, now + 1) <= now for each in self._processes)
@@ -175,11 +180,14 @@ class Supervisor:
     def _follow(self, process: _Process) -> None:
         """Returns once the worker has ended."""
         with suppress(EOFError, OSError):
-            while True:
+            while self._hears_from(process):
                 topic, answer = process.pipe.recv()
                 with self._changed:
                     self._take(process, topic, answer)
                     self._changed.notify_all()
+            # Its socket would go on taking a share of the new players, and freezing them.
+            logs.warning("worker_stuck", worker=process.number, detail=f"no answer in {STUCK_SECONDS} s; it is killed")
+            process.popen.kill()
         process.popen.wait()
         with self._changed:
             self._processes.remove(process)
@@ -189,6 +197,12 @@ class Supervisor:
                 failure = process.failure or f"worker {process.number} ended as it started: {process.cause()}"
                 self._start_failure = self._start_failure or failure
             self._changed.notify_all()
+
+    def _hears_from(self, process: _Process) -> bool:
+        if not process.pipe.poll(QUIET_SECONDS):
+            with self._changed:
+                process.ask(Topic.METRICS, monotonic())
+        return process.pipe.poll(STUCK_SECONDS)
 
     def _take(self, process: _Process, topic: Topic, answer: Any) -> None:
         process.asked.pop(topic, None)
