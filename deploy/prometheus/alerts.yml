@@ -23,11 +23,7 @@ groups:
           summary: "Agents of {{ $labels.behavior }} got idle actions ({{ $labels.reason }}). See policy-broker status."
 
       - alert: PolicyBrokerModelLoadFailed
-        expr: |
-          sum by (instance) (
-            (policy_broker_model_loads_total{result="failed"} unless policy_broker_model_loads_total offset 5m)
-            or increase(policy_broker_model_loads_total{result="failed"}[5m])
-          ) > 0
+        expr: sum by (instance) (policy_broker_refused_models) > 0
         labels:
           severity: warning
         annotations:

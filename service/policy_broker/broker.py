@@ -84,6 +84,7 @@ class Broker:
         for gauge, count in agents.items():
             gauge.set(count)
         self.metrics.players.set(len(players))
+        self.metrics.refused_models.set(len(self.catalog.failures()))
         return list(self.metrics.registry.collect())
 
     def status(self) -> dict[str, Any]:

@@ -9,8 +9,7 @@ tests:
       - {series: 'up{job="policy-broker", instance="a"}', values: 1x20}
       - {series: 'up{job="something-else", instance="b"}', values: 0x20}
       - {series: 'policy_broker_fallback_actions_total{instance="a", behavior="Ball", reason="no_model"}', values: 7x20}
-      - {series: 'policy_broker_model_loads_total{instance="a", result="loaded"}', values: 1+1x20}
-      - {series: 'policy_broker_model_loads_total{instance="a", result="failed"}', values: 2x20}
+      - {series: 'policy_broker_refused_models{instance="a"}', values: 2x5 0x14}
       - {series: 'policy_broker_recording_dropped_records_total{instance="a", reason="queue_full"}', values: 3x20}
       - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="0.02"}', values: 0+995x20}
       - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="0.05"}', values: 0+1000x20}
@@ -22,8 +21,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'up{job="policy-broker", instance="a"}', values: 1x20}
-      - {series: 'policy_broker_model_loads_total{instance="a", result="loaded"}', values: 3x20}
-      - {series: 'policy_broker_model_loads_total{instance="a", result="failed"}', values: 0x20}
+      - {series: 'policy_broker_refused_models{instance="a"}', values: 0x20}
       - {series: 'policy_broker_recording_dropped_records_total{instance="a", reason="queue_full"}', values: 0x20}
       - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="0.05"}', values: 0x20}
       - {series: 'policy_broker_step_duration_seconds_bucket{instance="a", stage="total", le="+Inf"}', values: 0x20}
@@ -73,10 +71,10 @@ tests:
       - {<<: *fallback, eval_time: 21m}
       - {alertname: PolicyBrokerFallbackActions, eval_time: 26m}
 
-  - name: a model refused before the first scrape, and one refused later
+  - name: a refused model fires until its file is mended
     interval: 1m
     input_series:
-      - {series: 'policy_broker_model_loads_total{instance="a", result="failed"}', values: 1x9 2x10}
+      - {series: 'policy_broker_refused_models{instance="a"}', values: 1x19 0x5}
     alert_rule_test:
       - &refused
         alertname: PolicyBrokerModelLoadFailed
@@ -84,8 +82,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: a refused a model file. See policy-broker status.}
-      - {alertname: PolicyBrokerModelLoadFailed, eval_time: 8m}
-      - {<<: *refused, eval_time: 11m}
+      - {<<: *refused, eval_time: 19m}
+      - {alertname: PolicyBrokerModelLoadFailed, eval_time: 20m}
 
   - name: slow steps fire only when they last
     interval: 1m

@@ -21,6 +21,7 @@ from policy_broker_client.wire.side_channels import Aggregation
 from support.broker import COMMAND, RunningBroker, environment, eventually, free_port
 from support.playing import connect, decide, record
 
+GROUPED = "Balance?team=0"
 EVENTS = ("environment_initialized", "behavior_initialized", "remote_policy_initialized")
 
 
@@ -45,10 +46,12 @@ def broker(tmp_path_factory):
         play = [*COMMAND, "play", "--to", broker.address, "--seconds", "120"]
         with (
             in_background(play, folder / "play.log"),
-            connect(broker, {"Stranger?team=0": ActionSpec(continuous=1)}) as stranger,
+            connect(broker, {"Stranger?team=0": ActionSpec(continuous=1), GROUPED: ActionSpec(2)}) as stranger,
         ):
             stranger.report_statistic('Gold "spent"\n', -5, Aggregation.SUM)
             decide(stranger, "Stranger?team=0", record(0, [0.5]))
+            for done in (False, True):  # no bundled scene has groups
+                decide(stranger, GROUPED, record(1, [0.1] * 6, done=done, group_id=1, group_reward=1))
             eventually(lambda: broker.metric("episode_return_count") and len(broker.samples("game_statistic_last")) > 1)
             yield broker
 

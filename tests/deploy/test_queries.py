@@ -49,6 +49,8 @@ def expect_panel(tool, dashboard_queries, tmp_path):
 def test_means_survive_negative_values_and_restarts(expect_panel, sums, counts, mean):
     returns = {f"episode_return_sum{BY_MODEL}": sums, f"episode_return_count{BY_MODEL}": counts}
     expect_panel("Return by model", returns, BY_MODEL, mean)
+    group_returns = {name.replace("return", "group_return"): values for name, values in returns.items()}
+    expect_panel("Group return by model", group_returns, BY_MODEL, mean)
     labels = '{key="Score", aggregation="average"}'
     statistics = {f"game_statistic_sum{labels}": sums, f"game_statistic_count{labels}": counts}
     expect_panel("Averaged statistics", statistics, '{key="Score"}', mean)
