@@ -17,6 +17,9 @@ NO_MODEL = "Nobody?team=0"
 POINTS = [point(seed) for seed in range(50)]
 # A player whose worker is killed loses its call, as Unity would.
 EXCUSED_SECONDS = 10
+MEMORY_LOST = "memories lost with the killed worker"
+# Like an Editor's pause: long enough for a model swap, and for the broker to check that the player is still there.
+PAUSE_SECONDS, PAUSE_CHANCE = 4, 0.02
 
 
 class Field:
@@ -73,14 +76,19 @@ class Field:
     def _check(self, player, rng, tally):
         while not self._finished.is_set():
             number, start, actions = rng.randrange(len(EPISODES)), 0, []
+            pause_at = rng.randrange(len(EPISODES[number])) if rng.random() < PAUSE_CHANCE else None
             for step, values in enumerate(EPISODES[number]):
+                if step == pause_at:
+                    time.sleep(PAUSE_SECONDS)
+                    tally["pauses"] += 1
                 actions += decide(player, MEMORY, record(0, values))
                 tally["checked actions"] += 1
                 if not self._versions.explains(number, start, actions):
                     since_kill = time.monotonic() - self.killed_at
                     # A player whose worker dies between two calls reconnects, and is adopted with fresh memory.
-                    if since_kill < EXCUSED_SECONDS and self._versions.explains(number, step, actions[-1:]):
-                        tally["memories lost with the killed worker"] += 1
+                    excusable = since_kill < EXCUSED_SECONDS and not tally[MEMORY_LOST]
+                    if excusable and self._versions.explains(number, step, actions[-1:]):
+                        tally[MEMORY_LOST] += 1
                         start, actions = step, actions[-1:]
                     else:
                         tally["wrong actions"] += 1
