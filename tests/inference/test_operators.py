@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from scipy import stats
 
+from policy_broker.inference.interface import ModelRefusedError
 from policy_broker.models.lowering import lower
 from policy_broker.models.lowering.operators import ONNX_OPERATORS
 from support.graphs import Graph
@@ -84,7 +85,7 @@ def for_each_row(graph, value):
 for op in (
     *("Abs", "Atan", "Ceil", "Celu", "Cos", "Dropout", "Elu", "Erf", "Exp", "Flatten", "Floor", "Gelu", "HardSigmoid"),
     *("HardSwish", "Identity", "LeakyRelu", "Mish", "Neg", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin"),
-    *("Softplus", "Softsign", "Tanh", "GlobalAveragePool", "GlobalMaxPool", "Trilu"),
+    *("Softplus", "Softsign", "Tanh", "GlobalAveragePool", "GlobalMaxPool", "Trilu", "Asinh", "Cosh", "Sinh"),
 ):
     case(op)
 for op in ("Celu", "Elu", "HardSigmoid", "LeakyRelu", "Selu"):
@@ -99,7 +100,12 @@ for op in ("Max", "Min", "Mean", "Sum"):
 for op in ("And", "Or", "Xor"):
     case(op, flag, other_flag)
 case("Tan", y)
-case("Atanh", lambda graph, value: graph.Mul(y(graph, value), 0.9))
+for op in ("Acos", "Asin", "Atanh"):
+    case(op, lambda graph, value: graph.Mul(y(graph, value), 0.9))
+case("Acosh", lambda graph, value: graph.Add(positive(graph, value), 1.0))
+for op in ("BitwiseAnd", "BitwiseOr", "BitwiseXor"):
+    case(op, whole, [1, 2, -3, 7])
+case("BitwiseNot", whole)
 case("Swish", opset=24, alpha=1.5)
 case("Gelu", approximate="tanh")
 case("Not", flag)
@@ -128,6 +134,8 @@ case("Concat", x, y, axis=-1, opset=9)
 case("ConstantOfShape", batch_size, value=numpy_helper.from_array(np.array([7])))
 case("ConstantOfShape", lambda graph, value: graph.Shape(value))
 case("Expand", x, [1, 3, 4], shape=(1, 4))
+case("EyeLike", weights(3, 4), then=lambda graph, eye: graph.Add("obs_0", eye))
+case("EyeLike", weights(3, 4), k=-1, dtype=INT64, then=lambda graph, eye: graph.Add(whole(graph, "obs_0"), eye))
 case("Flatten", axis=-2)
 case("Gather", x, -1, axis=2)
 case("Gather", x, [[0, -1], [2, 1]], axis=1)
@@ -216,6 +224,18 @@ case("Conv", x, weights(8, 4, 4, 4), shape=IMAGE, auto_pad="SAME_UPPER")
 case("Conv", x, weights(3, 2, 2, 2), weights(3), shape=(2, 3, 4), pads=[1, 0, 0, 0])
 case("Conv", x, weights(8, 3, 8, 8), weights(8), shape=(3, 64, 64), strides=[4, 4])
 case("Conv", x, weights(2, 3, 2))
+case(
+    "ConvTranspose",
+    x,
+    weights(4, 2, 3, 3),
+    weights(2),
+    shape=IMAGE,
+    strides=[2, 2],
+    pads=[1] * 4,
+    output_padding=[1, 1],
+)
+case("ConvTranspose", x, weights(4, 3, 3, 2), shape=IMAGE, group=2, dilations=[2, 1], pads=[0, 1, 2, 0])
+case("ConvTranspose", x, weights(3, 2, 2), strides=[3])
 for op in ("MaxPool", "AveragePool"):
     case(op, shape=IMAGE, kernel_shape=[3, 3], strides=[2, 2])
     case(op, shape=IMAGE, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1)
@@ -226,6 +246,7 @@ for window, strides in (([3, 3], [2, 2]), ([2, 3], [1, 4]), ([2, 2], [2, 2])):
     case("MaxPool", shape=(2, 12, 13), kernel_shape=window, strides=strides)
 case("AveragePool", shape=IMAGE, kernel_shape=[3, 3], pads=[1, 1, 1, 1], count_include_pad=1)
 case("BatchNormalization", x, weights(3), weights(3), weights(3), [0.5, 1.0, 2.0], epsilon=0.01)
+case("GroupNormalization", x, weights(4), weights(4), shape=IMAGE, num_groups=2, opset=21)
 case("InstanceNormalization", x, weights(3), weights(3))
 case("LayerNormalization", x, weights(4), weights(4))
 case("LayerNormalization", x, weights(3, 4), axis=1, epsilon=0.1)
@@ -234,6 +255,36 @@ case("RMSNormalization", x, weights(4), opset=23)
 case("Attention", x, y, positive, shape=(2, 3, 4), opset=23, scale=0.3)
 case("Attention", x, y, positive, opset=23, q_num_heads=2, kv_num_heads=2, is_causal=1)
 case("Attention", x, y, positive, weights(3, 3), shape=(2, 3, 4), opset=23)
+
+
+def resized(*lengths):
+    return lambda graph, value: graph.Concat(graph.Shape(value, end=2), lengths, axis=0)
+
+
+NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+for form in (
+    NEAREST,
+    {"mode": "linear"},
+    {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
+    {"mode": "linear", "coordinate_transformation_mode": "pytorch_half_pixel"},
+    {"mode": "linear", "antialias": 1, "exclude_outside": 1},
+    {"mode": "cubic"},
+    {"mode": "cubic", "coordinate_transformation_mode": "align_corners"},
+    {"mode": "cubic", "antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5},
+):
+    case("Resize", x, None, [1, 1, 0.5, 1.3], shape=IMAGE, **form)
+    case("Resize", x, None, None, resized(17, 5), shape=IMAGE, **form)
+case("Resize", x, None, None, [5, 7], shape=IMAGE, axes=[3, 2], mode="linear")
+case("Resize", x, None, [1, 1, 2.5], mode="linear")
+case("Resize", x, np.zeros(0, np.float32), [1, 1, 0.7, 5 / 6], shape=(1, 10, 12), opset=11, mode="linear")
+case("Upsample", x, [1.0, 1, 2, 3], shape=IMAGE, opset=9)
+case("Upsample", shape=IMAGE, opset=7, scales=[1.0, 1.0, 2.0, 2.0])
+for mode, padding in (("linear", "zeros"), ("nearest", "border"), ("cubic", "reflection")):
+    case("GridSample", y, x, shape=(3, 4, 2), mode=mode, padding_mode=padding)
+case("GridSample", y, x, shape=(3, 4, 2), mode="bilinear", align_corners=1, opset=16)
+for mode in ("DCR", "CRD"):
+    case("DepthToSpace", shape=(8, 2, 3), blocksize=2, mode=mode)
+case("SpaceToDepth", shape=(3, 4, 6), blocksize=2)
 
 
 def state(graph, observation):
@@ -305,6 +356,36 @@ def test_random_operator_draws_as_onnx_runtime_does(op, load):
     assert (run(deterministic=True) == without_noise).all()
 
 
+HALVED = (None, [1, 1, 0.5, 0.5])
+KERNEL = np.ones((4, 2, 3, 3), np.float32)
+REFUSALS = [
+    ("coordinate_transformation_mode 'half_pixel'", "Resize", HALVED, {}),
+    ("nearest_mode 'ceil'", "Resize", HALVED, NEAREST | {"nearest_mode": "ceil"}),
+    ("coordinate_transformation_mode 'asymmetric'", "Resize", HALVED, NEAREST | {"mode": "linear"}),
+    ("cubic_coeff_a -0.5", "Resize", HALVED, {"mode": "cubic", "cubic_coeff_a": -0.5}),
+    ("exclude_outside 0", "Resize", HALVED, {"mode": "linear", "antialias": 1}),
+    ("keep_aspect_ratio_policy 'not_larger'", "Resize", HALVED, {"keep_aspect_ratio_policy": "not_larger"}),
+    ("after batch and channels", "Resize", (None, [1.0, 2, 1, 1]), NEAREST),
+    ("opset 11", "Resize", HALVED[1:], {}),
+    ("passes the limit", "Resize", (None, [1, 1, 1e5, 1e5]), NEAREST),
+    ("mode 'linear'", "Upsample", ([1.0, 1, 2, 2],), {"mode": "linear"}),
+    ("passes the limit", "Upsample", ([1, 1, 1e5, 1e5],), {}),
+    ("auto_pad", "ConvTranspose", (KERNEL,), {"auto_pad": "SAME_UPPER"}),
+    ("passes the limit", "ConvTranspose", (KERNEL,), {"strides": [10**5] * 2}),
+    ("passes the limit", "ConvTranspose", (KERNEL,), {"dilations": [10**5] * 2}),
+    ("strides above 64", "ConvTranspose", (KERNEL[..., :1],), {"strides": [2, 2**14]}),
+]
+
+
+@pytest.mark.parametrize(("reason", "op", "operands", "attributes"), REFUSALS, ids=[each[0] for each in REFUSALS])
+def test_an_unsupported_form_is_refused_by_name(reason, op, operands, attributes, load):
+    graph = Graph(21)
+    result = graph.node(op, graph.input("obs_0", *IMAGE), *operands, **attributes)
+    graph.output("continuous_actions", graph.Flatten(result))
+    with pytest.raises(ModelRefusedError, match=f"{op}.*{reason}"):
+        load(graph)
+
+
 def test_every_operator_has_a_case():
     assert {parameters.values[0] for parameters in CASES} | set(RANDOM_CASES) == set(ONNX_OPERATORS)
 
@@ -312,5 +393,5 @@ def test_every_operator_has_a_case():
 def test_the_manual_lists_the_operators():
     page = (Path(__file__).parents[2] / "docs" / "model-contract.md").read_text(encoding="utf-8")
     section = page.partition("\n## Operators\n")[2].partition("\n## ")[0]
-    table = "".join(line for line in section.splitlines() if line.startswith("|"))
+    table = "".join(line for line in section.partition("\nNot supported")[0].splitlines() if line.startswith("|"))
     assert sorted(re.findall(r"`(\w+)`", table)) == sorted([*ONNX_OPERATORS, "Constant"])

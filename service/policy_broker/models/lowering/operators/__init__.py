@@ -1,12 +1,22 @@
 """The operator tables. A file may name the operators in ONNX_OPERATORS and no others."""
 
-from policy_broker.models.lowering.operators import elementwise, fused, layers, random, recurrent, reductions, shapes
+from policy_broker.models.lowering.operators import (
+    elementwise,
+    fused,
+    layers,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+)
 
 ONNX_OPERATORS = {
     **elementwise.OPERATORS,
     **shapes.OPERATORS,
     **reductions.OPERATORS,
     **layers.OPERATORS,
+    **resampling.OPERATORS,
     **recurrent.OPERATORS,
     **random.OPERATORS,
 }

@@ -13,6 +13,9 @@ from torch.nn import functional
 from policy_broker.models.lowering.limits import Cost
 from policy_broker.models.lowering.operators.operator import Operator, size_of_broadcast
 
+# At a stride of some thousands, Torch's transposed convolution crashes the process.
+_LONGEST_TRANSPOSED_STRIDE = 64
+
 
 def product_cost(elements: int, depth: int) -> Cost:
     return Cost(elements, elements * depth)
@@ -126,6 +129,50 @@ def _convolution_cost(x: Tensor, weight: Tensor, _bias: Tensor | None = None, **
     return convolution_window(x, weight, **attributes).cost(x, len(weight), weight.shape[1])
 
 
+def convolve_transposed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+    **attributes: Any,
+) -> Tensor:
+    window = convolution_window(x, weight, **attributes)
+    if output_shape or attributes.get("auto_pad", "").startswith("SAME"):
+        raise ValueError("output_shape and auto_pad are not supported; give pads")
+    if max(window.strides) > _LONGEST_TRANSPOSED_STRIDE:
+        raise ValueError(f"strides above {_LONGEST_TRANSPOSED_STRIDE} are not supported")
+    none = [0] * len(window.sizes)
+    whole = torch.convolution(
+        x,
+        weight,
+        bias,
+        window.strides,
+        none,
+        window.dilations,
+        True,
+        output_padding or none,
+        attributes.get("group", 1),
+    )
+    for axis, (before, after) in enumerate(zip(window.before, window.after, strict=True), 2):
+        whole = whole.narrow(axis, before, whole.shape[axis] - before - after)
+    return whole
+
+
+def _transposed_cost(
+    x: Tensor, weight: Tensor, *_: Any, output_padding: Any = None, output_shape: Any = None, **attributes: Any
+) -> Cost:
+    window = convolution_window(x, weight, **attributes)
+    # Torch takes only an output_padding below the stride or the dilation, so this leaves room for it.
+    spans = zip(x.shape[2:], window.strides, window.sizes, window.dilations, strict=True)
+    places = math.prod(length * stride + size * dilation for length, stride, size, dilation in spans)
+    channels = weight.shape[1] * attributes.get("group", 1)
+    # Each input place first gives a whole kernel of results.
+    spread = x.shape[2:].numel() * math.prod(window.sizes)
+    return product_cost(max(1, len(x)) * channels * (places + spread), len(weight))
+
+
 def _pooling_cost(
     x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, storage_order: int = 0, **sliding: Any
 ) -> Cost:
@@ -193,6 +240,12 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e
     return torch.group_norm(x, x.shape[1], scale, bias, epsilon)
 
 
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return torch.group_norm(x, num_groups, scale, bias, epsilon)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -228,10 +281,12 @@ OPERATORS = {
     "AveragePool": Operator(average_pool, _pooling_cost),
     "BatchNormalization": Operator(batch_norm),
     "Conv": Operator(convolve, _convolution_cost),
+    "ConvTranspose": Operator(convolve_transposed, _transposed_cost),
     "Einsum": Operator(lambda *operands, equation: torch.einsum(equation, *operands), _einsum_cost),
     "Gemm": Operator(gemm, _gemm_cost),
     "GlobalAveragePool": Operator(lambda x: x.mean(list(range(2, x.dim())), keepdim=True)),
     "GlobalMaxPool": Operator(lambda x: x.amax(list(range(2, x.dim())), keepdim=True)),
+    "GroupNormalization": Operator(group_norm),
     "InstanceNormalization": Operator(instance_norm),
     "LayerNormalization": Operator(layer_norm),
     "MatMul": Operator(torch.matmul, _matmul_cost),

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from policy_broker.models.lowering.limits import MAX_NODES, Cost
+from policy_broker.models.lowering.operators.dtypes import torch_dtype
 from policy_broker.models.lowering.operators.operator import Operator, free
 
 
@@ -160,6 +161,12 @@ def _one_hot_cost(indices: Tensor, depth: float | list[float], *_: Any, **__: An
     return Cost(max(1, indices.numel()) * int(np.asarray(depth).item()))
 
 
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    eye = torch.zeros_like(x, dtype=None if dtype is None else torch_dtype(dtype))
+    eye.diagonal(k).fill_(1)
+    return eye
+
+
 def trilu(x: Tensor, diagonal: int | None = None, *, upper: int = 1) -> Tensor:
     return x.triu(diagonal or 0) if upper else x.tril(diagonal or 0)
 
@@ -171,6 +178,7 @@ OPERATORS = {
         lambda value, sizes: value.reshape(()).expand(sizes), lambda _, sizes: Cost(math.prod(sizes)), sizing=(1,)
     ),
     "Expand": Operator(expand, lambda x, sizes: Cost(math.prod(np.broadcast_shapes(x.shape, sizes))), sizing=(1,)),
+    "EyeLike": Operator(eye_like),
     "Flatten": Operator(flatten),
     "Gather": Operator(gather, _gather_cost),
     "GatherElements": Operator(gather_elements),
