@@ -10,9 +10,10 @@ from tianshou.data import Batch, Collector, VectorReplayBuffer, types
 from tianshou.env import DummyVectorEnv
 
 from export.zoo import LOPSIDED, VECTOR, Wanderer, tianshou_forward, tianshou_policy
+from policy_broker_client.client import BrokerError, Client
 from policy_broker_client.errors import UserError
 from policy_broker_client.tianshou_policy import BrokerPolicy
-from support.broker import eventually
+from support.broker import RunningBroker, eventually
 from support.graphs import Graph
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(9, 5)).astype(np.float32)
@@ -170,6 +171,22 @@ def test_several_branches_are_one_distribution(cases, client):
 def test_an_unknown_behavior_is_named(client):
     with pytest.raises(UserError, match=r"'Nobody'.*'Dqn'"):
         BrokerPolicy(client, "Nobody")
+
+
+def test_a_lone_file_acts_under_any_behavior(cases, models):
+    with RunningBroker("--models", models / "Dqn.onnx") as broker, Client(broker.address) as client:
+        same(ask(BrokerPolicy(client, "Ball")).act, tianshou_forward(cases["Dqn"].policy, OBSERVATIONS).act)
+        assert broker.metric("decisions_total", behavior="Ball") == len(OBSERVATIONS)
+
+
+def test_a_folders_only_model_does_not(models, tmp_path):
+    shutil.copy(models / "Dqn.onnx", tmp_path)
+    with (
+        RunningBroker("--models", tmp_path) as broker,
+        Client(broker.address) as client,
+        pytest.raises(BrokerError, match="no model for the behavior 'Ball'"),
+    ):
+        ask(BrokerPolicy(client, "Ball"))
 
 
 def serve(source, behavior, models, client):

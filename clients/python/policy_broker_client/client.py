@@ -98,7 +98,10 @@ class Client:
         return result
 
     def behaviors(self) -> dict[str, list[ModelSpec]]:
-        """The models that serve each behavior: several where its traffic is split."""
+        """The models that serve each behavior: several where its traffic is split.
+
+        A lone `--models` file serves any behavior, and is listed by its own name.
+        """
         response = self._call(self._stub.ListBehaviors, api.ListBehaviorsRequest())
         return {behavior.name: list(map(_model_spec, behavior.models)) for behavior in response.behaviors}
 

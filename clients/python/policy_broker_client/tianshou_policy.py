@@ -107,11 +107,16 @@ class BrokerPolicy(Policy):
 
 
 def _models_of(client: Client, behavior: str) -> dict[str, ModelSpec]:
+    """A lone file serves any behavior but is listed by its own name. If the only entry is not one, `Act` will say."""
     behaviors = client.behaviors()
-    if behavior not in behaviors:
-        message = f"The broker has no model for the behavior {behavior!r}; it serves {sorted(behaviors)}."
-        raise BrokerError(message, grpc.StatusCode.NOT_FOUND)
-    return {model.name: model for model in behaviors[behavior]}
+    listed = next(iter(behaviors)) if len(behaviors) == 1 else behavior
+    if listed not in behaviors:
+        raise BrokerError(
+            f"The broker does not list the behavior {behavior!r}; name one of {sorted(behaviors)}. "
+            "A lone `--models` file goes by its own name.",
+            grpc.StatusCode.NOT_FOUND,
+        )
+    return {model.name: model for model in behaviors[listed]}
 
 
 def _action_space(actions: ActionSpec) -> spaces.Space[Any]:
