@@ -6,9 +6,10 @@ import socket
 import grpc
 import pytest
 
-from policy_broker_client.player.communicator import Communicator, Tally
+from policy_broker_client.player.communicator import Communicator
 from policy_broker_client.player.link import BadReply, CallFailed, Refused, ToldToQuit, Unreachable
 from policy_broker_client.player.observations import vector
+from policy_broker_client.player.remote_policy import Tally
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from policy_broker_client.wire import side_channels as wire

@@ -9,7 +9,7 @@ import numpy as np
 
 from policy_broker_client.demo import Demo
 from policy_broker_client.player.communicator import Communicator
-from policy_broker_client.player.observations import EQUIVARIANT, PLAIN, vector
+from policy_broker_client.player.observations import EQUIVARIANT, PACKAGE_VERSION, PLAIN, vector
 from policy_broker_client.player.scenes import Scene
 from policy_broker_client.player.scores import Score
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import AgentInfoProto
@@ -102,7 +102,7 @@ class Replay:
         """A package that lays images out as the recording does. The file itself names none."""
         sensors = next(self.demo.records()).agent_info.observations
         images = [sensor.dimension_properties[:] for sensor in sensors if len(sensor.shape) == 3]
-        return "4.0.0" if not images or [PLAIN, EQUIVARIANT, EQUIVARIANT] in images else "2.0.1"
+        return PACKAGE_VERSION if not images or [PLAIN, EQUIVARIANT, EQUIVARIANT] in images else "2.0.1"
 
 
 class ReplayCast:

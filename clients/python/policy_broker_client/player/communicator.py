@@ -1,19 +1,19 @@
-"""Unity's side of the conversation, as its RemotePolicy and RpcCommunicator hold it.
+"""Unity's side of the conversation, as its RpcCommunicator holds it.
 
 Where Unity would quit, throw or be corrupted, this raises a PlayerError. What Unity lets pass in silence is
 counted in `tally`, so that a test can insist on none of it.
 """
 
 import contextlib
-import math
 import re
-from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Self
+from typing import Self
 
 import grpc
 
 from policy_broker_client.connection import Metadata
 from policy_broker_client.player.link import BadReply, CallFailed, Link, Refused, ToldToQuit
+from policy_broker_client.player.observations import PACKAGE_VERSION
+from policy_broker_client.player.remote_policy import Actions, RemotePolicy, Tally
 from policy_broker_client.player.side_channels import SideChannels
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
@@ -33,42 +33,6 @@ CAPABILITIES = {
 }
 
 
-class Actions(NamedTuple):
-    continuous: list[float]
-    discrete: list[int]
-
-
-@dataclass(slots=True)
-class Tally:
-    FAULTS: ClassVar = ("masked", "invalid", "unanswered", "surplus")
-
-    steps: int = 0
-    decisions: int = 0
-    resets: int = 0
-    # Actions that the agent's mask forbade.
-    masked: int = 0
-    # Actions that held NaN, infinity or an index outside its branch.
-    invalid: int = 0
-    # Decisions that a reply left out, wholly or in part. They get zeros.
-    unanswered: int = 0
-    # Actions beyond the waiting agents. They suggest that `done` records were answered, which shifts the rest.
-    surplus: int = 0
-
-    @property
-    def faults(self) -> int:
-        return sum(getattr(self, kind) for kind in self.FAULTS)
-
-
-@dataclass(slots=True)
-class _Behavior:
-    spec: ActionSpec
-    introduced: bool = False
-    has_records: bool = False
-    # The id and mask of each agent that waits for an action, in the order sent.
-    waiting: list[tuple[int, list[bool]]] = field(default_factory=list)
-    actions: dict[int, Actions] = field(default_factory=dict)
-
-
 class Communicator:
     """One player, on a connection of its own. Like Unity, it waits for a step's reply for ever, unless given `timeout`.
 
@@ -83,7 +47,7 @@ class Communicator:
         self,
         address: str,
         *,
-        package_version: str = "4.0.0",
+        package_version: str = PACKAGE_VERSION,
         communication_version: str = "1.5.0",
         metadata: Metadata = (),
         credentials: grpc.ChannelCredentials | None = None,
@@ -99,7 +63,7 @@ class Communicator:
         self.last_reply = unity.UnityMessageProto()
         self._version = parse_version(communication_version) or ()
         self._has_action_spec = self._version >= CAPABILITIES["hybridActions"]
-        self._behaviors: dict[str, _Behavior] = {}
+        self._behaviors: dict[str, RemotePolicy] = {}
         self._step: unity.UnityMessageProto | None = None
         self._link = Link(address, metadata, credentials, timeout)
 
@@ -152,18 +116,14 @@ class Communicator:
         """`key` is "<behavior>?team=<n>". Every later step lists it, if only with no records."""
         if spec.continuous and spec.branches and not self._has_action_spec:
             raise ValueError(f"communication {self.communication_version} cannot describe {spec}")
-        self._behaviors.setdefault(key, _Behavior(spec))
+        self._behaviors.setdefault(key, RemotePolicy(key, spec, self.tally, has_action_spec=self._has_action_spec))
 
     def put_observations(self, key: str, record: unity.AgentInfoProto) -> None:
         """Queues a request for a decision or, if the record is `done`, the end of an episode."""
-        behavior = self._behaviors[key]
+        self._behaviors[key].note(record)
         if self._step is None:
             self._step = _message(STATUS_OK)
         self._step.unity_output.rl_output.agentInfos[key].value.append(record)
-        behavior.has_records = True
-        behavior.actions.pop(record.id, None)
-        if not record.done:
-            behavior.waiting.append((record.id, record.action_mask[:]))
 
     def decide_batch(self) -> bool:
         """Sends what is queued, if anything, in one call. Returns whether the server reset the game instead."""
@@ -183,8 +143,7 @@ class Communicator:
 
     def get_actions(self, key: str, agent_id: int) -> Actions:
         """The action in force: the latest one received since the agent's last record, otherwise zeros."""
-        behavior = self._behaviors[key]
-        return behavior.actions.get(agent_id) or _zeros(behavior.spec)
+        return self._behaviors[key].actions_of(agent_id)
 
     def reconnect(self) -> None:
         """Carries on from a new port with no hello, as Unity does when its connection drops between calls."""
@@ -256,55 +215,10 @@ class Communicator:
                 raise BadReply(f"Unity would throw: the reply names {key!r}, which has never sent a record")
         for key, behavior in self._behaviors.items():
             if not reset:
-                self._hand_out(key, behavior, answer.agent_actions[key].value[:] if key in answer.agent_actions else [])
+                behavior.hand_out(answer.agent_actions[key].value[:] if key in answer.agent_actions else [])
             behavior.waiting.clear()
         return reset
-
-    def _hand_out(self, key: str, behavior: _Behavior, entries: list[unity.AgentActionProto]) -> None:
-        waiting = behavior.waiting
-        if 0 < len(entries) < len(waiting):
-            raise BadReply(f"Unity would throw: {len(waiting)} agents of {key!r} got only {len(entries)} actions")
-        self.tally.decisions += len(waiting)
-        self.tally.surplus += max(len(entries) - len(waiting), 0)
-        entries = entries or [unity.AgentActionProto()] * len(waiting)
-        for (agent_id, mask), entry in zip(waiting, entries, strict=False):
-            behavior.actions[agent_id] = actions = self._read(key, behavior.spec, entry)
-            self._inspect(behavior.spec, actions, mask)
-
-    def _read(self, key: str, spec: ActionSpec, entry: unity.AgentActionProto) -> Actions:
-        if self._has_action_spec:
-            continuous, discrete = entry.continuous_actions[:], entry.discrete_actions[:]
-        elif spec.continuous:
-            continuous, discrete = entry.vector_actions_deprecated[:], []
-        else:
-            indices = entry.vector_actions_deprecated
-            continuous, discrete = [], [int(index) if math.isfinite(index) else -1 for index in indices]
-        if len(continuous) == spec.continuous and len(discrete) == len(spec.branches):
-            return Actions(continuous, discrete)
-        if len(continuous) not in (0, spec.continuous) or len(discrete) not in (0, len(spec.branches)):
-            raise BadReply(
-                f"Unity would throw: {key!r} has {spec}, "
-                f"but got {len(continuous)} continuous and {len(discrete)} discrete actions"
-            )
-        self.tally.unanswered += 1
-        zeros = _zeros(spec)
-        return Actions(continuous or zeros.continuous, discrete or zeros.discrete)
-
-    def _inspect(self, spec: ActionSpec, actions: Actions, mask: list[bool]) -> None:
-        valid, masked, start = all(map(math.isfinite, actions.continuous)), False, 0
-        for index, size in zip(actions.discrete, spec.branches, strict=True):
-            if not 0 <= index < size:
-                valid = False
-            elif start + index < len(mask) and mask[start + index]:
-                masked = True
-            start += size
-        self.tally.invalid += not valid
-        self.tally.masked += masked
 
 
 def _message(status: int) -> unity.UnityMessageProto:
     return unity.UnityMessageProto(header=unity.HeaderProto(status=status))
-
-
-def _zeros(spec: ActionSpec) -> Actions:
-    return Actions([0.0] * spec.continuous, [0] * len(spec.branches))

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import PNG, ObservationProto
 from policy_broker_client.wire.handshake import parse_version
 
+# The ML-Agents package that a simulated player claims, unless told otherwise.
+PACKAGE_VERSION = "4.0.0"
 # Values of `dimension_properties`.
 PLAIN, EQUIVARIANT, VARIABLE_SIZE = 1, 2, 4
 
@@ -27,7 +29,9 @@ def buffer(entities: ArrayLike, name: str = "BufferSensor") -> ObservationProto:
     )
 
 
-def float_image(image: ArrayLike, package_version: str = "4.0.0", name: str = "CameraSensor") -> ObservationProto:
+def float_image(
+    image: ArrayLike, package_version: str = PACKAGE_VERSION, name: str = "CameraSensor"
+) -> ObservationProto:
     pixels = np.asarray(image)
     observation = _image_header(pixels.shape, package_version, name)
     # Packages 3.0 to 4.0.0 declare channels first, yet still interleave the data.
@@ -37,7 +41,7 @@ def float_image(image: ArrayLike, package_version: str = "4.0.0", name: str = "C
 
 
 def png_image(
-    image: ArrayLike, package_version: str = "4.0.0", name: str = "CameraSensor", stacks: int = 1
+    image: ArrayLike, package_version: str = PACKAGE_VERSION, name: str = "CameraSensor", stacks: int = 1
 ) -> ObservationProto:
     """With `stacks`, the channels are that many frames, oldest first, and a channel mapping says so."""
     pixels = np.round(np.asarray(image) * 255).astype(np.uint8)

@@ -15,8 +15,10 @@ from rich.live import Live
 
 from policy_broker_client.connection import DEFAULT_ADDRESS, Metadata
 from policy_broker_client.player.casts import Cast, Replay, ReplayCast, SceneCast, step
-from policy_broker_client.player.communicator import GOODBYE_SECONDS, Communicator, Tally
+from policy_broker_client.player.communicator import GOODBYE_SECONDS, Communicator
 from policy_broker_client.player.link import PlayerError, ToldToQuit
+from policy_broker_client.player.observations import PACKAGE_VERSION
+from policy_broker_client.player.remote_policy import Tally
 from policy_broker_client.player.scenes import SCENES, Scene
 from policy_broker_client.player.scenes.scene import random_return
 from policy_broker_client.player.scores import Score, score_line, score_table
@@ -53,7 +55,7 @@ def play(
     Raises PlayerError if Unity could not have played on, or if any action was one that a game should never get.
     """
     console = console or Console()
-    package_version = options.replay.package_version() if options.replay else "4.0.0"
+    package_version = options.replay.package_version() if options.replay else PACKAGE_VERSION
     with contextlib.ExitStack() as stack:
         communicators = []
         for _ in range(options.players):
