@@ -70,6 +70,7 @@ def test_the_files_stand_alone_and_say_nothing_of_this_machine(cases, models):
 
 
 def test_the_policy_and_the_process_are_left_as_they_were(tmp_path, capfd):
+    torch.distributions.Distribution.set_default_validate_args(True)  # Any other use of Torch's exporter turns it off.
     module = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3)).double().train()
     module.last_output = module(torch.randn(3, 6).double())  # Not a leaf, so a plain deep copy fails.
     weights, generator = copy.deepcopy(module.state_dict()), torch.get_rng_state()
