@@ -48,6 +48,7 @@ class Cable:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._ends = []
+        self._wiring = threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -59,30 +60,37 @@ class Cable:
 
     def plug_into(self, broker):
         """Cuts the open connections."""
-        ends, self._ends = self._ends, []
-        self.broker = broker
-        _hang_up(*ends)
-        self.lose_replies = False
+        with self._wiring:
+            self.broker = broker
+            _hang_up(*self._ends)
+            self._ends, self.lose_replies = [], False
 
     def _accept(self):
+        with self._listener:
+            while near := self._next_caller():
+                with self._wiring:
+                    if self.broker:
+                        far = socket.create_connection(("127.0.0.1", self.broker.port))
+                        self._ends += [near, far]
+                        threading.Thread(target=self._connect, args=(near, far), daemon=True).start()
+                    else:
+                        near.close()
+
+    def _next_caller(self):
         with suppress(OSError):
-            while True:
-                near, _ = self._listener.accept()
-                if not (broker := self.broker):
-                    near.close()
-                    continue
-                far = socket.create_connection(("127.0.0.1", broker.port))
-                self._ends += [near, far]
-                for source, sink in (near, far), (far, near):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-                    threading.Thread(target=self._carry, args=(source, sink, source is far), daemon=True).start()
+            return self._listener.accept()[0]
+
+    def _connect(self, near, far):
+        """Only this thread closes the two, once both directions have ended: their numbers are reused at once."""
+        with near, far, ThreadPoolExecutor(1) as pool:
+            pool.submit(self._carry, near, far, replies=False)
+            self._carry(far, near, replies=True)
 
     def _carry(self, source, sink, replies):
-        losing = False
         with suppress(OSError):
+            source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             while data := source.recv(65536):
-                losing = losing or (replies and self.lose_replies and source in self._ends)
-                if not losing:
+                if not (replies and self.lose_replies):
                     sink.sendall(data)
         _hang_up(source, sink)
 
@@ -91,7 +99,6 @@ def _hang_up(*sockets):
     for each in sockets:
         with suppress(OSError):
             each.shutdown(socket.SHUT_RDWR)
-        each.close()
 
 
 @contextmanager
