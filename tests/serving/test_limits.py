@@ -24,7 +24,7 @@ from policy_broker_client.wire import limits
 from policy_broker_client.wire.census import UNCOUNTED_BYTES
 from policy_broker_client.wire.side_channels import Statistic, statistic_frame
 from support.behaviors import ACTIONS, BALL, GRID, MEMORY, assert_same, episode, point
-from support.broker import RunningBroker
+from support.broker import RunningBroker, eventually
 from support.core import Core
 from support.playing import EXCHANGE, actions_in, connect, decide, hello_bytes, raw_channel, record, step_bytes
 
@@ -153,8 +153,9 @@ def test_a_broker_that_runs_out_of_memory_while_receiving_ends_and_keeps_its_rec
     with RunningBroker("--models", models, "--record", tmp_path) as starved, raw_channel(starved.address) as channel:
         exchange = partial(channel.unary_unary(EXCHANGE), timeout=30)
         exchange(hello_bytes())
-        for done in (False, True):
-            exchange(step_bytes({BALL: [record(0, point(0), done=done)]}, {BALL: ACTIONS[BALL]}))
+        exchange(step_bytes({BALL: [record(0, point(0))]}, {BALL: ACTIONS[BALL]}))
+        eventually(lambda: starved.metric("recording_written_records_total"))
+        exchange(step_bytes({BALL: [record(0, point(0), done=True)]}))
         # Room for gRPC's own copy of the request, but not for Python's as well.
         process, size = psutil.Process(starved.process.pid), limits.MAX_REQUEST_BYTES
         _, hard = process.rlimit(psutil.RLIMIT_DATA)
@@ -164,7 +165,7 @@ def test_a_broker_that_runs_out_of_memory_while_receiving_ends_and_keeps_its_rec
         assert failure.value.code() == grpc.StatusCode.UNAVAILABLE
         assert starved.process.wait(30) == 1
         assert "event=thread_died" in starved.log
-    assert len(list(Recording(tmp_path).episodes("Ball"))) == 1
+    assert [each.terminated for each in Recording(tmp_path).episodes("Ball")] == [True]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on open files")
