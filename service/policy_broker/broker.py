@@ -49,6 +49,16 @@ class Broker:
     def behaviors(self) -> Mapping[str, Sequence[LoadedModel]]:
         return self.catalog.behaviors()
 
+    def acting_model(self, behavior: str) -> LoadedModel:
+        """The one that `act` uses. Raises UnknownBehaviorError.
+
+        Of a split, the model with the largest share answers: the caller holds the memory, which must not cross models.
+        """
+        choices = [(slot.current, weight) for slot, weight in self.catalog.choices(behavior) if slot.current]
+        if not choices:
+            raise UnknownBehaviorError(self.catalog.explain_absence(behavior))
+        return max(choices, key=lambda choice: choice[1])[0]
+
     def act(
         self,
         behavior: str,
@@ -57,14 +67,8 @@ class Broker:
         extras: frozenset[str] = frozenset(),
         deterministic: bool | None = None,
     ) -> tuple[str, Decisions]:
-        """Returns the model's name and what it decided. Raises UnknownBehaviorError or MisfitError.
-
-        Of a split, the model with the largest share answers: the caller holds the memory, which must not cross models.
-        """
-        choices = [(slot.current, weight) for slot, weight in self.catalog.choices(behavior) if slot.current]
-        if not choices:
-            raise UnknownBehaviorError(self.catalog.explain_absence(behavior))
-        model, _ = max(choices, key=lambda choice: choice[1])
+        """Returns the model's name and what it decided. Raises UnknownBehaviorError or MisfitError."""
+        model = self.acting_model(behavior)
         spec, batch = model.model.read_tensors(tensors)
         if deterministic is None:
             deterministic = self.settings.is_deterministic(behavior)
@@ -104,5 +108,6 @@ class Broker:
             ],
             "refused_models": [{"file": file, "reason": reason} for file, reason in self.catalog.failures()],
             "players": [player.status() for player in self.roster.players()],
+            "departed_players": self.roster.departed(),
             "events": self.analytics.recent(),
         }

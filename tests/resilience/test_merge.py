@@ -1,6 +1,6 @@
 from prometheus_client import generate_latest
 
-from policy_broker.analytics.events import RECENT_EVENTS_OF_A_KIND
+from policy_broker.analytics.events import RECENT_DEPARTURES, RECENT_EVENTS_OF_A_KIND
 from policy_broker.analytics.merge import MergedMetrics, merge_status
 from policy_broker.analytics.metrics import MAX_SERIES_PER_METRIC, Metrics
 
@@ -83,11 +83,14 @@ def test_status_lists_each_model_once_and_the_latest_events():
             "models": [{"behavior": "Ball", "model": "m@1"}],
             "refused_models": [{"file": "Bad.onnx", "reason": "it is empty"}],
             "players": [{"player": 1}],
+            "departed_players": [{"left_seconds_ago": 2 * index + worker} for index in range(RECENT_DEPARTURES)],
             "events": [{"event": "hello", "time": 2 * index + worker} for index in range(RECENT_EVENTS_OF_A_KIND)],
         }
 
     merged = merge_status({0: status(0), 1: status(1)})
     assert len(merged["models"]) == len(merged["refused_models"]) == 1
     assert merged["players"] == [{"worker": 0, "player": 1}, {"worker": 1, "player": 1}]
+    departed = [(player["left_seconds_ago"], player["worker"]) for player in merged["departed_players"]]
+    assert departed == [(seconds, seconds % 2) for seconds in reversed(range(RECENT_DEPARTURES))]
     latest = range(RECENT_EVENTS_OF_A_KIND, 2 * RECENT_EVENTS_OF_A_KIND)
     assert [(event["time"], event["worker"]) for event in merged["events"]] == [(time, time % 2) for time in latest]

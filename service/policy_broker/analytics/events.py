@@ -19,6 +19,8 @@ from policy_broker_client.stubs.communicator_objects.training_analytics_pb2 impo
 from policy_broker_client.wire.sensors import Sensor
 
 RECENT_EVENTS_OF_A_KIND = 50
+# The players that /status still shows after they have left.
+RECENT_DEPARTURES = 50
 _MAX_OPTIONS_LENGTH = 2**16
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client.metrics_core import Metric
 
-from policy_broker.analytics.events import RECENT_EVENTS_OF_A_KIND
+from policy_broker.analytics.events import RECENT_DEPARTURES, RECENT_EVENTS_OF_A_KIND
 from policy_broker.analytics.metrics import MAX_SERIES_PER_METRIC
 from policy_broker_client.version import __version__
 
@@ -93,11 +93,13 @@ def merge_status(workers: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
         seen[event["event"]] += 1
         if seen[event["event"]] <= RECENT_EVENTS_OF_A_KIND:
             events.append(event)
+    departed = sorted(numbered("departed_players"), key=lambda player: player["left_seconds_ago"], reverse=True)
     return {
         "version": __version__,
         "models": distinct("models", "behavior", "model"),
         "refused_models": distinct("refused_models", "file", "reason"),
         "players": numbered("players"),
+        "departed_players": departed[-RECENT_DEPARTURES:],
         "events": events[::-1],
     }
 

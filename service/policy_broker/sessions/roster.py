@@ -2,9 +2,12 @@
 
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Hashable
 from time import monotonic
+from typing import Any
 
+from policy_broker.analytics.events import RECENT_DEPARTURES
 from policy_broker.sessions.context import Context
 from policy_broker.sessions.greeting import Greeting
 from policy_broker.sessions.player import Player
@@ -18,6 +21,8 @@ RELAY_RETURN_SECONDS = 60
 # A machine that loses power closes nothing, and looks like a paused Editor.
 UNCOUNTED_SECONDS = 600
 FORGOTTEN_SECONDS = 24 * 3600
+# People stop a game in which nothing moves, and only then ask why.
+DEPARTED_SECONDS = 3600
 
 
 class Roster:
@@ -25,6 +30,8 @@ class Roster:
         self._context = context
         self._metrics = context.analytics.metrics
         self._players: dict[Hashable, Player] = {}
+        # Only the last status of each: a Player would keep its agents' memory and its models alive.
+        self._departed: deque[tuple[float, dict[str, Any]]] = deque(maxlen=RECENT_DEPARTURES)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self.get = self._players.get
@@ -35,6 +42,13 @@ class Roster:
     def present(self) -> list[Player]:
         earliest = monotonic() - UNCOUNTED_SECONDS
         return [player for player in self.players() if player.connected and player.last_heard > earliest]
+
+    def departed(self) -> list[dict[str, Any]]:
+        return [
+            status | {"left_seconds_ago": round(seconds, 1)}
+            for left, status in self._departed.copy()
+            if (seconds := monotonic() - left) < DEPARTED_SECONDS
+        ]
 
     def join(self, key: Hashable, greeting: Greeting, peer: str) -> Player:
         self.leave(key, "replaced")
@@ -50,6 +64,7 @@ class Roster:
     def leave(self, key: Hashable, reason: str) -> None:
         if player := self._players.pop(key, None):
             with player.lock:
+                self._departed.append((monotonic(), player.status() | {"connected": False, "reason": reason}))
                 player.close()
             self._metrics.leaves.labels(reason).inc()
             logs.info("player_left", player=player.number, reason=reason)
