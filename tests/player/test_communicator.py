@@ -192,7 +192,7 @@ def test_wait_outlasts_a_server_that_is_not_ready(server):
 def test_nobody_listens():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        with pytest.raises(Unreachable, match="nobody listens"):
+        with pytest.raises(Unreachable, match="nothing listens there"):
             Communicator(f"127.0.0.1:{reserved.getsockname()[1]}").connect(wait=0.2)
 
 

@@ -80,7 +80,7 @@ def test_an_interrupt_ends_with_goodbyes_and_a_summary(server, interrupt):
 def test_nobody_listening_is_one_line():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        assert_one_line(run_cli("play", "--to", f"127.0.0.1:{reserved.getsockname()[1]}"), "nobody listens")
+        assert_one_line(run_cli("play", "--to", f"127.0.0.1:{reserved.getsockname()[1]}"), "nothing listens there")
 
 
 def test_a_refusal_is_one_line(server):

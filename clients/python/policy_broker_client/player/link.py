@@ -9,6 +9,7 @@ from policy_broker_client.errors import UserError
 from policy_broker_client.logs import printable
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityMessageProto
 from policy_broker_client.stubs.communicator_objects.unity_pb2_grpc import UnityToExternalProtoStub
+from policy_broker_client.unreachable import why_unreachable
 from policy_broker_client.wire.limits import MAX_REPLY_BYTES
 
 CHANNEL_OPTIONS = {
@@ -89,22 +90,13 @@ class Link:
         try:
             return self._exchange(request, timeout or self._timeout, self._metadata)
         except grpc.RpcError as error:
-            cause = "nobody listens there any more" if _nobody_listens(error) else _describe(error)
+            cause = why_unreachable(error, tls=self._credentials is not None) or _describe(error)
             raise CallFailed(f"a call to {self.address} failed, so Unity would quit: {cause}") from error
 
     def _refusal(self, error: grpc.RpcError) -> Refused:
-        # gRPC gives a server's own UNAVAILABLE the same code as a failure to connect. Only the text differs.
-        details = error.details() or ""
-        if error.code() != grpc.StatusCode.UNAVAILABLE or not details.startswith(("failed to", "errors resolving")):
-            return Refused(f"{self.address} refused the player: {_describe(error)}", error.code())
-        if _nobody_listens(error):
-            return Unreachable(f"nobody listens at {self.address}; start `policy-broker serve` there", error.code())
-        return Unreachable(f"cannot connect to {self.address}: {_describe(error)}", error.code())
-
-
-def _nobody_listens(error: grpc.RpcError) -> bool:
-    details = error.details() or ""
-    return details.startswith("failed to connect") and "connection refused" in details.lower()
+        if cause := why_unreachable(error, tls=self._credentials is not None):
+            return Unreachable(f"{self.address}: {cause}", error.code())
+        return Refused(f"{self.address} refused the player: {_describe(error)}", error.code())
 
 
 def _describe(error: grpc.RpcError) -> str:

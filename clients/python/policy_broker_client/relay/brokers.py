@@ -13,6 +13,7 @@ from policy_broker_client.connection import Endpoint, Metadata, open_channel
 from policy_broker_client.errors import UserError
 from policy_broker_client.listener import UNITY_SERVICE
 from policy_broker_client.tokens import read_tokens
+from policy_broker_client.unreachable import why_unreachable
 from policy_broker_client.wire.limits import MAX_REPLY_BYTES
 
 PING_SECONDS = 2
@@ -32,16 +33,6 @@ _CHANNEL_OPTIONS = {
     "grpc.http2.max_pings_without_data": 0,
     "grpc.client_idle_timeout_ms": 2**31 - 1,
 }
-# gRPC calls every failure to connect UNAVAILABLE. Only the text of the layer below tells them apart.
-_CAUSES = {
-    "certificate_verify_failed": "untrusted certificate. Give the relay its issuer with --ca-file",
-    "hostname verification": "untrusted certificate: it is for another name than the one in --to",
-    "not in peer certificate": "untrusted certificate: it is for another name than the one in --to",
-    "wrong_version_number": "this port does not speak TLS. Drop --tls and --ca-file, or give the broker --tls-cert",
-    "errors resolving": "no broker reachable: the name is unknown",
-    "refused": "no broker reachable: nothing listens there",
-}
-_HANG_UPS = ("socket closed", "connection reset", "end of tcp stream", "broken pipe")
 
 
 class BrokerFailure(Exception):
@@ -80,14 +71,7 @@ class Connection:
             return "no broker reachable: no answer came in time"
         if error.code() is not grpc.StatusCode.UNAVAILABLE:
             return details
-        text = details.lower()
-        if cause := next((cause for sign, cause in _CAUSES.items() if sign in text), None):
-            return cause
-        if not self._tls and text.startswith("failed to connect") and any(sign in text for sign in _HANG_UPS):
-            return (
-                "it hung up at once, as a TLS port does (pass --tls or --ca-file) or a proxy with no broker reachable"
-            )
-        return f"no broker reachable: {details}"
+        return why_unreachable(error, tls=self._tls) or f"no broker reachable: {details}"
 
 
 class Brokers:
