@@ -69,6 +69,16 @@ def test_players_spread_and_one_page_covers_them_all(broker):
         assert broker.metric("workers") == 2
 
 
+def test_the_log_and_the_status_name_a_departed_player_alike(broker):
+    key = "Nobody?team=0"
+    with connect(broker, {key: ACTIONS[BALL]}) as player:
+        decide(player, key, record(0, point(0)))
+    ((worker, number),) = re.findall(r"event=idle_action worker=(\d+) player=(\d+) behavior=Nobody", broker.log)
+    shown = run_cli("status", "--metrics-port", broker.metrics_port).stdout
+    assert f"s ago: player {worker}.{number} (left) got idle actions for 'Nobody' (no_model)" in shown
+    assert [line for line in broker.log.splitlines() if " worker=" not in line and "event=ready" not in line] == []
+
+
 def test_only_the_workers_load_torch(broker):
     def has_torch(pid):
         return any("libtorch" in mapping.path for mapping in psutil.Process(pid).memory_maps())

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from policy_broker_client.addresses import join_address
 from policy_broker_client.errors import UserError
 from policy_broker_client.logs import printable
 
@@ -19,13 +20,15 @@ Document = dict[str, Any]
 
 MOST_ROWS = 40
 SILENT_SECONDS = 5
+# An older problem is shown with its age.
+CURRENT_SECONDS = 1
 
 _NO_PLAYERS = (
-    "No player is connected. Unity tries once, as the game starts, so start the broker first. A build needs "
+    "If a game is running: Unity tries once, as the game starts, so start the broker first. A build needs "
     "`--mlagents-port N`, with a space. If http_proxy is set for the game, set no_proxy=localhost too."
 )
 _NO_DECISIONS = (
-    "has connected, but no agent has asked for a decision. Usual causes: the Behavior Type is not Default, "
+    "connected, but no agent has asked for a decision. Usual causes: the Behavior Type is not Default, "
     "the agent has no DecisionRequester and never calls RequestDecision, or the game is paused or still in a menu."
 )
 _SILENT = (
@@ -36,14 +39,14 @@ _SILENT = (
 
 def fetch_status(host: str, port: int) -> Document:
     try:
-        with closing(HTTPConnection(host.strip("[]"), port, timeout=10)) as connection:
+        with closing(HTTPConnection(host, port, timeout=10)) as connection:
             connection.request("GET", "/status")
             document = json.load(connection.getresponse())
         if "players" not in document:
             raise ValueError("not a broker's status")
     except (OSError, HTTPException, ValueError, TypeError) as error:
         raise UserError(
-            f"no broker answers at {host}:{port}. Start `policy-broker serve`, or give its --metrics-port"
+            f"no broker answers at {join_address(host, port)}. Start `policy-broker serve`, or give its --metrics-port"
         ) from error
     return dict(document)
 
@@ -68,6 +71,9 @@ def show_status(status: Document, console: Console) -> None:
     _print_table(console, columns, list(_session_rows(players)))
     for line in _advice(status):
         console.print(_text(f"! {line}", "yellow"), soft_wrap=True)
+    for seconds, line in _player_notes(status)[:MOST_ROWS]:
+        note = _text(f"! Now: {line}", "yellow") if seconds < CURRENT_SECONDS else _text(f"{_ago(seconds)}: {line}")
+        console.print(note, soft_wrap=True)
 
 
 def _session_rows(players: list[Document]) -> Iterator[tuple[object, ...]]:
@@ -94,26 +100,44 @@ def _advice(status: Document) -> Iterator[str]:
     if status["ready"] and not status["models"]:
         yield "No model is loaded. Put a <Behavior>.onnx in the models folder: it is picked up within seconds."
     if not status["players"]:
-        yield _NO_PLAYERS
+        departed = status["departed_players"]
+        last = f" The last one left {_ago(departed[-1]['left_seconds_ago'])}." if departed else ""
+        yield f"No player is connected.{last} {_NO_PLAYERS}"
+
+
+def _player_notes(status: Document) -> list[tuple[float, str]]:
+    """Each problem once, the latest first, with the seconds since it last happened."""
     affected = defaultdict(list)
-    for player in status["players"]:
-        for problem in _problems(player):
-            affected[problem].append(_player_name(player))
-    for problem, names in list(affected.items())[:MOST_ROWS]:
-        others = f" (like {len(names) - 1} more)" if len(names) > 1 else ""
-        yield f"Player {names[0]}{others} {problem}"
+    for player in status["players"] + status["departed_players"]:
+        has_left = "left_seconds_ago" in player
+        name = _player_name(player) + (" (left)" if has_left else "")
+        for seconds, problem in _problems(player):
+            if has_left:
+                seconds += max(player["left_seconds_ago"], CURRENT_SECONDS)
+            affected[problem, seconds < CURRENT_SECONDS].append((seconds, name))
+    notes = []
+    for (problem, _), players in affected.items():
+        seconds, name = min(players)
+        others = f" (like {len(players) - 1} more)" if len(players) > 1 else ""
+        notes.append((seconds, f"player {name}{others} {problem}"))
+    return sorted(notes)
 
 
-def _problems(player: Document) -> Iterator[str]:
+def _problems(player: Document) -> Iterator[tuple[float, str]]:
     if not player["steps"]:
-        yield _NO_DECISIONS
+        yield 0, _NO_DECISIONS
     elif player["connected"] and player["silent_seconds"] > SILENT_SECONDS:
-        yield _SILENT
+        yield 0, _SILENT
     for session in player["behaviors"]:
+        behavior = session["behavior"]
         for reason, fallback in session["fallbacks"].items():
-            yield f"got idle actions for {session['behavior']!r} ({reason}): {fallback['detail']}"
+            yield fallback["seconds_ago"], f"got idle actions for {behavior!r} ({reason}): {fallback['detail']}"
         for model, why in session["rejected_models"].items() if session["models"] else ():
-            yield f"is not given {model} for {session['behavior']!r}: {why}"
+            yield 0, f"is not given {model} for {behavior!r}: {why}"
+
+
+def _ago(seconds: float) -> str:
+    return f"{seconds:.0f} s ago" if seconds < 120 else f"{seconds / 60:,.0f} min ago"
 
 
 def _player_name(player: Document) -> str:

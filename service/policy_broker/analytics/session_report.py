@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from enum import StrEnum
+from time import monotonic
 from typing import Any
 
 from policy_broker.analytics.events import Analytics
@@ -42,7 +43,8 @@ class SessionReport:
         self._episodes = 0
         self._returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._fallbacks: Counter[str] = Counter()
-        self._problems: dict[str, str] = {}
+        # For each reason, the latest detail and when it came.
+        self._problems: dict[str, tuple[str, float]] = {}
         self._rejected: dict[str, str] = {}
 
     def first_decision(self, sensors: Sequence[Sensor], actions: ActionSpec | None) -> None:
@@ -71,7 +73,7 @@ class SessionReport:
         if not self.has_idled(reason):
             self._warn("idle_action", reason=reason.value, detail=detail)
         self._fallbacks[reason.value] += count
-        self._problems[reason.value] = detail
+        self._problems[reason.value] = detail, monotonic()
 
     def memory_reset(self, reason: str) -> None:
         self._metrics.memory_resets.labels(self._behavior, reason).inc()
@@ -98,7 +100,8 @@ class SessionReport:
             "episodes": self._episodes,
             "recent_return": sum(returns) / len(returns) if returns else None,
             "fallbacks": {
-                reason: {"count": self._fallbacks[reason], "detail": detail} for reason, detail in problems.items()
+                reason: {"count": self._fallbacks[reason], "detail": detail, "seconds_ago": round(monotonic() - at, 1)}
+                for reason, (detail, at) in problems.items()
             },
             "rejected_models": self._rejected,
         }

@@ -85,7 +85,7 @@ class Player:
     def status(self) -> dict[str, Any]:
         return {
             "player": self.number,
-            "peer": self.peer,
+            "peer": logs.plain_peer(self.peer),
             "connected": self.connected,
             "arrival": self.greeting.arrival,
             "package_version": self.greeting.package_text or None,

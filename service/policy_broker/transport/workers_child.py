@@ -33,7 +33,7 @@ class _Child:
         settings, hosts, port, number = self._pipe.recv()
         # It may come twice: from the supervisor, and from a service manager that signals every process.
         signal.signal(signal.SIGTERM, lambda *_: self._stop.put(None))
-        logs.configure_logging(logging.getLevelNamesMapping()[settings.log_level.upper()])
+        logs.configure_logging(logging.getLevelNamesMapping()[settings.log_level.upper()], worker=number)
         try:
             self._serve(Worker(settings, hosts, port, number))
         except UserError as error:
