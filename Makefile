@@ -7,8 +7,8 @@ MODELS_FLAG = $(if $(MODELS),--models "$(patsubst ~/%,$(HOME)/%,$(MODELS))")
 
 .PHONY: run install test lint protos policies lock fuzz soak bench image
 
-run: $(RUNTIME) ## Serve the bundled policies to simulated players, or MODELS=path to your own game
-	$(BIN)/policy-broker $(if $(MODELS),serve $(MODELS_FLAG),demo)
+run: $(RUNTIME) ## Serve the bundled policies to simulated players, or MODELS=path to your own game; ARGS adds flags
+	$(BIN)/policy-broker $(if $(MODELS),serve $(MODELS_FLAG),demo) $(ARGS)
 
 install: $(RUNTIME) ## Make .venv
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -12,6 +13,9 @@ from policy_broker_client.commands.relay import relay
 from policy_broker_client.commands.status import status
 from policy_broker_client.errors import UserError
 from policy_broker_client.logs import printable
+from policy_broker_client.version import __version__
+
+SERVER_COMMANDS = ("serve", "demo", "check")
 
 
 def build_app(*server_commands: Callable[..., None]) -> typer.Typer:
@@ -21,9 +25,13 @@ def build_app(*server_commands: Callable[..., None]) -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
+    app.callback()(_options)
     commands: list[Callable[..., None]] = [*server_commands, status, play, relay, dataset]
     for command in commands:
         app.command()(command)
+    for name in () if server_commands else SERVER_COMMANDS:
+        any_arguments = {"allow_extra_args": True, "ignore_unknown_options": True}
+        app.command(name, hidden=True, add_help_option=False, context_settings=any_arguments)(_needs_server)
     return app
 
 
@@ -38,3 +46,22 @@ def run(app: typer.Typer) -> None:
 
 def main() -> None:
     run(build_app())
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"policy-broker {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def _needs_server(context: typer.Context) -> None:
+    raise UserError(
+        f"`{context.info_name}` needs the full policy-broker package, and this is only its client. "
+        "Run `pip uninstall policy-broker-client`, then `pip install .` at the root of a checkout"
+    )
