@@ -20,7 +20,7 @@ def relay(
         Path | None,
         Option(
             envvar="POLICY_BROKER_TOKEN_FILE",
-            help="A file whose first line is the token. Or set POLICY_BROKER_TOKEN.",
+            help="A file of tokens, of which the first is sent. Or set POLICY_BROKER_TOKEN.",
         ),
     ] = None,
     allow_plaintext_token: Annotated[
