@@ -1,6 +1,7 @@
 """TLS and tokens, on brokers of the test's own."""
 
 import json
+from codecs import BOM_UTF8
 from types import SimpleNamespace
 
 import grpc
@@ -21,7 +22,7 @@ GOODBYE = b"\x0a\x03\x08\x90\x03"
 @pytest.fixture(scope="module")
 def brokers(models, certificates, tmp_path_factory):
     tokens = tmp_path_factory.mktemp("secrets") / "tokens"
-    tokens.write_text(f"{ALICE}\r\n{BOB}\r\n", encoding="utf-8-sig")
+    tokens.write_text(f"# not {WRONG}\r\n{ALICE}\r\n{BOB}\r\n", encoding="utf-8-sig")
     flags = "--models", models, "--deterministic"
     tls = "--tls-cert", certificates.chain, "--tls-key", certificates.key
     with (
@@ -74,6 +75,22 @@ def test_a_rotated_token_closes_no_game_and_no_token_is_ever_shown(brokers, cert
         eventually(lambda: remember(player, 4) != [[0, 0, 0]])
         for broker in brokers.secure, brokers.rotated:
             assert_no_token(relay.log, broker.log, broker.get("/status")[1], broker.get("/metrics")[1])
+
+
+def test_pem_files_may_have_byte_order_marks(models, certificates, tmp_path):
+    def marked(*files):
+        path = tmp_path / files[0].name
+        path.write_bytes(b"".join(BOM_UTF8 + file.read_bytes() for file in files))
+        return path
+
+    tls = "--tls-cert", marked(certificates.chain, certificates.issuer), "--tls-key", marked(certificates.key)
+    flags = "--ca-file", marked(certificates.other_issuer, certificates.issuer)
+    with (
+        RunningBroker("--models", models, *tls) as broker,
+        RunningRelay(broker, flags=flags) as relay,
+        connect(relay, ACTIONS) as player,
+    ):
+        assert remember(player, 1) != [[0, 0, 0]]
 
 
 def test_a_token_leaves_loopback_in_plain_text_only_on_request(brokers):

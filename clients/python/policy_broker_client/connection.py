@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 
 from policy_broker_client.errors import UserError
-from policy_broker_client.tokens import read_tokens
+from policy_broker_client.tokens import read_credential, read_tokens
 
 DEFAULT_ADDRESS = "localhost:5004"
 MAX_MESSAGE_BYTES = 256 << 20
@@ -69,7 +69,7 @@ class Endpoint:
             return None
         try:
             ssl.create_default_context(cafile=self.ca_file)  # gRPC reports a bad file only as a failed connection.
-            return Path(self.ca_file).read_bytes()
+            return read_credential(Path(self.ca_file))
         except OSError as error:
             raise UserError(f"Cannot use the CA file {self.ca_file}: {error.strerror}; give a PEM file.") from error
 

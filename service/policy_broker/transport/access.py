@@ -10,7 +10,7 @@ from policy_broker.errors import RefusalError
 from policy_broker.settings import Settings
 from policy_broker_client.addresses import is_loopback
 from policy_broker_client.errors import UserError
-from policy_broker_client.tokens import read_bytes, read_tokens
+from policy_broker_client.tokens import read_credential, read_tokens
 
 
 class UnauthenticatedError(RefusalError):
@@ -51,7 +51,7 @@ def check_exposure(settings: Settings, hosts: list[str]) -> None:
 def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     if not (settings.tls_cert and settings.tls_key):
         return None
-    key, certificate = read_bytes(settings.tls_key), read_bytes(settings.tls_cert)
+    key, certificate = read_credential(settings.tls_key), read_credential(settings.tls_cert)
     try:  # gRPC would only say that it cannot bind
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except ssl.SSLError as error:
