@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,25 @@ from policy_broker_client.errors import UserError
 _PATH_KEYS = ("models", "record", "token_file", "tls_cert", "tls_key")
 _CASE_SENSITIVE_VARIABLES = (f"{ENVIRONMENT_PREFIX}BEHAVIORS__", f"{ENVIRONMENT_PREFIX}ENVIRONMENT_PARAMETERS__")
 _SECTIONS: dict[str, type[BaseModel]] = {"engine": EngineSettings, "behaviors": BehaviorSettings}
+# What users write at the top level, and the setting that they mean by it.
+_MEANINGS = {
+    **{key: key for key in Settings.model_fields},
+    **{spelt: f"engine.{key}" for key in EngineSettings.model_fields for spelt in (key, f"engine.{key}")},
+    "engine_settings": "engine",
+}
+# With its value. The first two are Kubernetes' links to any Service named policy-broker*; the last are the tests'.
+_VARIABLE_OF_OTHERS = re.compile(
+    r"(\w+_)?(service_host|service_port\w*|port_\d+_(tcp|udp|sctp)\w*)=|\w+_port=(tcp|udp|sctp)://|(test_\w+|unity_host)="
+)
+# By pydantic's error type, within one section or anywhere. Its own words name Python types and no remedy.
+_PLAIN_WORDS = {
+    "behaviors.model_type": "must hold settings. For a model, write {model: PATH}",
+    "environment_parameters.float_type": "must be a number. Only constants are supported, not samplers or curricula",
+    **dict.fromkeys(("model_type", "dict_type"), "must hold `key: value` lines"),
+    **dict.fromkeys(("float_type", "float_parsing"), "must be a plain number, such as 9 or 0.5"),
+    "path_type": "must be one path. Put it in quotes if it looks like a number or a date",
+    "string_type": "must be one piece of text. Put it in quotes",
+}
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
@@ -25,7 +45,7 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     for variable in os.environ:
         if variable.upper().startswith(ENVIRONMENT_PREFIX):
             _check_variable(variable)
-    from_file = _read_config(config) if config else {}
+    from_file = _read_config(Path(os.path.expanduser(config))) if config else {}  # noqa: PTH111 (never raises)
 
     class Layered(Settings):
         @classmethod
@@ -44,20 +64,28 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     except ValidationError as error:
         raise UserError("; ".join(map(_explain, error.errors()))) from None  # its own text would show a token
     except SettingsError as error:
-        raise UserError(f"{error}: the variable must hold JSON") from error
+        field = next(key for key in Settings.model_fields if f'"{key}"' in str(error))
+        raise UserError(f"{_variable(field)} must hold JSON, with names in double quotes: {error.__cause__}") from error
     return Settings.model_construct(**dict(layered))  # a plain Settings can be pickled for a worker
 
 
 def _check_variable(variable: str) -> None:
-    """Only a near miss is refused, since Kubernetes and users' own scripts set variables with this prefix too."""
     if variable.upper().startswith(_CASE_SENSITIVE_VARIABLES):
         whole = variable.split("__")[0]
         raise UserError(f"{variable}: a name would lose its letter case. Use the config file, or JSON in {whole}")
-    meanings = {key: key for key in (*Settings.model_fields, "config")}
-    meanings |= {spelt: f"engine__{key}" for key in EngineSettings.model_fields for spelt in (key, f"engine__{key}")}
+    meanings = _MEANINGS | {"config": "config"}
     name = variable[len(ENVIRONMENT_PREFIX) :].lower()
-    if name not in meanings.values() and (close := difflib.get_close_matches(name, meanings, n=1, cutoff=0.8)):
-        raise UserError(f"unknown variable {variable}: did you mean {ENVIRONMENT_PREFIX}{meanings[close[0]].upper()}?")
+    if variable.upper() in map(_variable, meanings.values()) or _VARIABLE_OF_OTHERS.match(
+        f"{name}={os.environ[variable]}"
+    ):
+        return
+    close = difflib.get_close_matches(name, meanings, n=1)
+    remedy = f"did you mean {_variable(meanings[close[0]])}?" if close else "unset it, or see docs/configuration.md"
+    raise UserError(f"unknown variable {variable}: {remedy}")
+
+
+def _variable(setting: str) -> str:
+    return ENVIRONMENT_PREFIX + setting.replace(".", "__").upper()
 
 
 def _read_config(config: Path) -> dict[str, Any]:
@@ -77,7 +105,8 @@ def _read_config(config: Path) -> dict[str, Any]:
             return path
         if any(unicodedata.category(character) == "Cc" for character in path):
             raise UserError(f"{config}: the path {path!r} holds a control character. Put it in single quotes")
-        return folder / Path(path.replace("\\", "/")).expanduser()
+        path = path.replace("\\", "/")
+        return path if path.startswith("~") else str(folder / path)
 
     values |= {key: located(values[key]) for key in _PATH_KEYS if key in values}
     for behavior in sections:
@@ -98,16 +127,20 @@ def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explain(error: ErrorDetails) -> str:
-    location = [str(part) for part in error["loc"]]
-    if error["type"] == "extra_forbidden":
+    location, kind = [str(part) for part in error["loc"] if part != "[key]"] or ["settings"], error["type"]
+    if kind == "extra_forbidden":
         return _unknown(location)
-    variable = ENVIRONMENT_PREFIX + "__".join(location).upper()
-    name = variable if (variable, error["input"]) in os.environ.items() else ".".join(location)
-    return f"{name or 'settings'}: {error['msg'].removeprefix('Value error, ')}"
+    setting = ".".join(location)
+    name = _variable(setting) if (_variable(setting), error["input"]) in os.environ.items() else setting
+    words = _PLAIN_WORDS.get(f"{location[0]}.{kind}") or _PLAIN_WORDS.get(kind)
+    return f"{name}: {words or error['msg'].removeprefix('Value error, ')}"
 
 
 def _unknown(location: list[str]) -> str:
-    known = list(_SECTIONS.get(location[0], Settings).model_fields)
-    close = difflib.get_close_matches(location[-1].lower(), known, n=1)
-    remedy = f"did you mean {close[0]!r}?" if close else f"the settings here are {', '.join(known)}"
+    known = _SECTIONS.get(location[0], Settings).model_fields
+    meanings = {key: key for key in known} if location[0] in _SECTIONS else _MEANINGS
+    if close := difflib.get_close_matches(location[-1].lower(), meanings, n=1):
+        remedy = f"did you mean {' under '.join(map(repr, meanings[close[0]].split('.')[::-1]))}?"
+    else:
+        remedy = f"the settings here are {', '.join(known)}"
     return f"unknown setting {'.'.join(location)!r}: {remedy}"

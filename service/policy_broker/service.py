@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from policy_broker.models.catalog import model_sources
 from policy_broker.models.discovery import RUN_CONFIGURATION, discover
@@ -32,6 +32,7 @@ def running(settings: Settings) -> Iterator[Ports]:
     sources = list(model_sources(settings))
     for source in sources:
         _refuse_folder_of_runs(source)
+    _refuse_other_formats(sources, allow_pt2=settings.allow_pt2)
     port = free_port(hosts, settings.port, "--port")
     metrics_port = free_port(hosts, settings.metrics_port, "--metrics-port")
 
@@ -40,8 +41,9 @@ def running(settings: Settings) -> Iterator[Ports]:
         serving_stack.callback(serving.stop)
         http_stack.callback(HttpServer(serving, hosts, metrics_port).stop)
         serving.start()
-        if not (status := serving.status())["models"]:
-            _report_no_models(sources, status["refused_models"])
+        if not serving.status()["models"]:
+            places = " or ".join(map(str, sources))
+            logs.warning("no_models", detail=f"agents idle until a usable <Behavior>.onnx appears at {places}")
         logs.info("ready", address=join_address(hosts[0], port), metrics=join_address(hosts[0], metrics_port))
         yield Ports(port, metrics_port)
         logs.info("draining")
@@ -55,9 +57,12 @@ def _refuse_folder_of_runs(source: Path) -> None:
         raise UserError(f"{source} holds training runs, not models. Name one of them, such as {latest}")
 
 
-def _report_no_models(sources: list[Path], refused: list[dict[str, Any]]) -> None:
-    """A folder may yet be filled and an .onnx file mended, but waiting will not help a file of another kind."""
-    if refused and all(source.is_file() and source.suffix.lower() != ".onnx" for source in sources):
-        raise UserError(refused[0]["reason"])
-    places = " or ".join(map(str, sources))
-    logs.warning("no_models", detail=f"agents idle until a usable <Behavior>.onnx appears at {places}")
+def _refuse_other_formats(sources: list[Path], *, allow_pt2: bool) -> None:
+    """A folder may yet be filled and a model mended, but waiting will not help a file of another kind."""
+    servable = (".onnx", ".pt2") if allow_pt2 else (".onnx",)
+    if all(source.is_file() and source.suffix.lower() not in servable for source in sources):
+        from policy_broker.models.loading import load_model, prepare_torch
+
+        prepare_torch("cpu")
+        for source in sources:
+            load_model(source)  # says why, unless it is ONNX under another name

@@ -30,8 +30,12 @@ def test_the_folder_above_the_runs_suggests_one(tmp_path):
 def test_a_lone_file_that_can_never_be_served_ends_the_broker(tmp_path):
     (tmp_path / "Ball.nn").touch()
     result = run_cli("serve", "--models", tmp_path / "Ball.nn", "--port", 0, "--metrics-port", 0)
-    assert result.returncode == 1
-    assert result.stderr.endswith("serve the .onnx file from the same training run\n")
+    assert one_line_of(result).endswith("serve the .onnx file from the same training run")
+
+
+def test_check_suggests_the_neighbour_of_a_missing_model(tmp_path):
+    (tmp_path / "Balance.onnx").touch()
+    assert "Did you mean 'Balance.onnx'?" in one_line_of(run_cli("check", tmp_path / "balanse.onnx"))
 
 
 def test_a_missing_config_file(tmp_path):

@@ -70,7 +70,23 @@ def test_a_path_on_the_command_line_is_left_as_typed(config):
         ("behaviors: {Ball: {modle: a}}", "did you mean 'model'?"),
         ("behaviors: {Ball: {zzz: a}}", "the settings here are model, teams"),
         ("behaviors: {Ball: {model: {a.onnx: 0}}}", "greater than 0"),
-        ("behaviors: {Ball: {model: {a.onnx: 1, run: }}}", "valid number"),
+        ("behaviors: {Ball: {model: {a.onnx: 1, run: }}}", "run: must be a plain number"),
+        ("behaviors: {Ball: {model: {a.onnx: 90%}}}", "a.onnx: must be a plain number"),
+        ("behaviors: {Ball: a.onnx}", "behaviors.Ball: must hold settings. For a model, write {model: PATH}"),
+        ("behaviors: {Ball: {model: [a.onnx, b.onnx]}}", "behaviors.Ball.model: must be a path, or paths with weights"),
+        ("behaviors: {Ball: {teams: {0: }}}", "behaviors.Ball.teams.0: must be a path"),
+        ("behaviors: {'Ball?team=0': {model: a.onnx}}", "`teams:`"),
+        ("behaviors: {Caf\u00e9: {}, Cafe\u0301: {}}", "set twice"),
+        ("behaviors: [Ball]", "behaviors: must hold `key: value` lines"),
+        ("engine: 10", "engine: must hold `key: value` lines"),
+        ("models: [a, b]", "models: must be one path"),
+        ("models: 2024", "Put it in quotes"),
+        ("token: 12345678", "token: must be one piece of text. Put it in quotes"),
+        ("environment_parameters: {mass: {sampler_type: uniform}}", "Only constants are supported"),
+        ("time_scale: 10", "did you mean 'time_scale' under 'engine'?"),
+        ("engine_settings: {time_scale: 10}", "did you mean 'engine'?"),
+        ("record: ~nobody9/x", "record: '~nobody9' names no home folder"),
+        ("behaviors: {Ball: {model: ~nobody9/x}}", "'~nobody9' names no home folder"),
         ("behaviors: {Ball: {trainer_type: ppo}}\ndebug: false", "configures mlagents-learn, not the broker"),
         ("default_settings: {max_steps: 1}", "configures mlagents-learn, not the broker"),
         ("port: many", "port: Input should be a valid integer"),
@@ -89,7 +105,28 @@ def test_a_mistake_gets_one_line_with_its_remedy(config, text, message):
     with pytest.raises(UserError) as mistake:
         config(text)
     assert message in str(mistake.value)
-    assert "\n" not in str(mistake.value)
+    assert not any(internal in str(mistake.value) for internal in ("\n", "Path(", "<class", "instance of", "[key]"))
+
+
+def test_a_log_level_may_be_in_capitals(config):
+    assert config("log_level: WARNING").log_level == "warning"
+
+
+def test_a_tilde_is_the_home_folder_in_flags_variables_and_the_file(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setenv("POLICY_BROKER_MODELS", "~/m")
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc" / "broker.yaml").write_text("token_file: ~/t\nbehaviors: {Ball: {model: {~/a: 1, ./~b: 1}}}")
+    settings = load_settings({"record": Path("~/r")}, Path("~/etc/broker.yaml"))
+    assert [settings.record, settings.models, settings.token_file] == [tmp_path / name for name in "rmt"]
+    assert list(settings.behavior("Ball").model) == [tmp_path / "a", tmp_path / "etc" / "~b"]
+
+
+def test_a_behavior_is_found_however_its_accents_are_stored(config):
+    spellings = "Caf\u00e9", "Cafe\u0301"
+    for key in spellings:
+        assert all(map(config(f"behaviors: {{{key}: {{deterministic: true}}}}").is_deterministic, spellings))
 
 
 def test_a_file_in_a_legacy_encoding_is_not_guessed_at(config):
@@ -105,6 +142,14 @@ def test_a_path_may_hold_any_scripts_spaces(config, tmp_path):
     ("name", "message"),
     [
         ("MODEL", "did you mean POLICY_BROKER_MODELS?"),
+        ("MODEL_PATH", "did you mean POLICY_BROKER_MODELS?"),
+        ("MODELS_DIR", "did you mean POLICY_BROKER_MODELS?"),
+        ("CONFIG_FILE", "did you mean POLICY_BROKER_CONFIG?"),
+        ("AUTH_TOKEN", "did you mean POLICY_BROKER_TOKEN?"),
+        ("PROT", "did you mean POLICY_BROKER_PORT?"),
+        ("GRPC_PORT", "unknown variable POLICY_BROKER_GRPC_PORT"),
+        ("ZZZ", "unknown variable POLICY_BROKER_ZZZ: unset it"),
+        ("BEHAVIORS", "POLICY_BROKER_BEHAVIORS must hold JSON"),
         ("TOKENS", "did you mean POLICY_BROKER_TOKEN?"),
         ("TIME_SCALE", "did you mean POLICY_BROKER_ENGINE__TIME_SCALE?"),
         ("ENGINE_TIME_SCALE", "did you mean POLICY_BROKER_ENGINE__TIME_SCALE?"),
@@ -119,9 +164,10 @@ def test_a_mistaken_variable_is_named_and_its_value_is_not(monkeypatch, name, me
     assert "secret" not in str(mistake.value)
 
 
-@pytest.mark.parametrize("name", ["SERVICE_HOST", "SERVICE_PORT", "PORT_5004_TCP", "TEST_DATA", "UNITY_HOST", "CONFIG"])
-def test_variables_of_others_with_the_same_prefix_are_left_alone(monkeypatch, name):
-    monkeypatch.setenv(f"POLICY_BROKER_{name}", "other")
+def test_variables_of_kubernetes_and_of_the_tests_are_left_alone(monkeypatch):
+    links = ["SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_GRPC", "PORT_5004_TCP", "PORT_5004_TCP_ADDR"]
+    for name in (*links, *(f"PODS_{link}" for link in links), "PODS_PORT", "TEST_DATA", "UNITY_HOST", "CONFIG"):
+        monkeypatch.setenv(f"POLICY_BROKER_{name}", "tcp://127.0.0.1:5004")
     assert load_settings({}).port == 5004
 
 

@@ -10,12 +10,15 @@ def check(
     allow_pt2: Annotated[bool, Option(help="Load a torch.export archive, which can run code.")] = False,
 ) -> None:
     """Explain a model, or why it does not fit. Exits with 1 if it cannot be served, or cannot play the recording."""
+    from policy_broker.models.discovery import explain_missing
     from policy_broker.models.explanation import describe, measure_speed, try_on_demo
     from policy_broker.models.loading import load_model, prepare_torch
     from policy_broker_client.demo import read_demo
     from policy_broker_client.errors import UserError
     from policy_broker_client.logs import printable
 
+    if not model.exists():
+        raise UserError(explain_missing(model, "Name one .onnx model."))
     if not model.is_file():
         raise UserError(f"{model} is not a file. Name one .onnx model")
     recording = read_demo(demo) if demo else None

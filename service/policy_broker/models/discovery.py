@@ -1,15 +1,17 @@
 """Which files could serve which behavior: in one file, a folder of models, or an `mlagents-learn` results folder."""
 
+import difflib
 import json
 import os
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PureWindowsPath
+
+from policy_broker.settings import behavior_of
 
 # Best first. The last two are found only so that the user learns what to bring instead.
 SUFFIXES = (".onnx", ".pt2", ".nn", ".pt")
@@ -46,11 +48,6 @@ class ModelFile:
         return _stamp(self.path) not in (self.stamp, None)
 
 
-def behavior_of(name: str) -> str:
-    """macOS may store an accent apart from its letter, where Unity sends them composed."""
-    return unicodedata.normalize("NFC", name)
-
-
 def discover(source: Path, side_files: SideFiles = _NO_SIDE_FILES) -> dict[str, list[ModelFile]]:
     """The candidates for each behavior, best first. Anything unreadable is left out, since files come and go."""
     source = Path(os.path.abspath(source))  # noqa: PTH100 (`.` needs a name, and a link must stay a link)
@@ -75,6 +72,22 @@ def usual_side_file(model: Path) -> Path:
     return model.with_name(f"{model.name}.data")
 
 
+def explain_missing(path: Path, remedy: str) -> str:
+    """`remedy` is for when nothing nearby suggests a better one."""
+    missing = [part for part in (path, *path.parents) if not part.exists()][-1]
+    if missing.is_symlink():
+        remedy = f"{missing.name!r} is a link to {str(missing.readlink())!r}, which is missing."
+    elif close := closest(missing.name, [sibling.name for sibling in _entries(missing.parent)]):
+        remedy = f"Did you mean {close!r}?"
+    return f"{path} does not exist. {remedy}"
+
+
+def closest(name: str, names: Iterable[str], cutoff: float = 0.7) -> str | None:
+    folded = {each.casefold(): each for each in names}
+    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=cutoff)
+    return folded[close[0]] if close else None
+
+
 def _entries(folder: Path) -> list[Path]:
     with suppress(OSError):
         return [path for path in folder.iterdir() if not path.name.startswith(".")]
@@ -90,9 +103,9 @@ def _checkpoints(entries: list[Path]) -> list[Path]:
     return [path for path in entries if path.suffix == ".onnx" and _checkpoint_step(path) is not None]
 
 
-def _stamp(path: Path) -> Stamp | None:
+def _stamp(path: Path, *, follow_symlinks: bool = True) -> Stamp | None:
     with suppress(OSError, ValueError):  # a graph can name a side file that no system allows
-        status = path.stat()
+        status = path.stat(follow_symlinks=follow_symlinks)
         # The change time catches a copy that keeps size and modification time, and a mended permission.
         return status.st_mtime_ns, status.st_ctime_ns, status.st_size
     return None
@@ -103,7 +116,7 @@ def _describe(side_files: SideFiles, paths: list[Path], run: Path) -> list[Model
     configuration = run / RUN_CONFIGURATION if configuration_stamp else None
     files = []
     for path in paths:
-        if stamp := _stamp(path):
+        if stamp := _stamp(path) or _stamp(path, follow_symlinks=False):  # a broken link is to be reported
             weights = tuple(map(_stamp, side_files.get(path) or [usual_side_file(path)]))
             files.append(ModelFile(path, stamp, weights, configuration, configuration_stamp))
     return files

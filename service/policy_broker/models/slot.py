@@ -51,7 +51,7 @@ class Slot:
                 self.failure = failure
                 self._handled.update(files[files.index(file) :])
                 break
-        if self.failure and all(file.path.name != self.failure[0] for file in files):
+        if self.failure and all(file.path.name != self.failure[0] or file == self._current_file for file in files):
             self.failure = None
         return before != (self.current, self.failure)
 

@@ -22,6 +22,7 @@ from policy_broker_client import tensor_names as names
 
 OLDEST_OPSET = 7
 _STANDARD_DOMAINS = ("", "ai.onnx")
+_LFS_POINTER = b"version https://git-lfs"
 
 # Attributes that later opsets turned into inputs, in the order of those inputs.
 _NOW_INPUTS = {
@@ -47,10 +48,7 @@ class Node:
 
 class OnnxSource:
     def __init__(self, files: ModelFiles) -> None:
-        try:
-            model = onnx.ModelProto.FromString(files.read_model())
-        except DecodeError:
-            raise ModelRefusedError("it is not an ONNX file, or is only partly written") from None
+        model = _parse(files.read_model())
         graph = model.graph
         self._opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), 0)
         if not self._opset or not graph.output:
@@ -156,6 +154,15 @@ class OnnxSource:
     def _starts_with(self, name: str, permutation: tuple[int, ...]) -> bool:
         readers = [node for node in self._readers[name] if node.op != "Shape"]
         return bool(readers) and all(node.attributes.get("perm") == permutation for node in readers)
+
+
+def _parse(content: bytes) -> onnx.ModelProto:
+    if content.startswith(_LFS_POINTER):
+        raise ModelRefusedError("it is a Git LFS pointer, not the model; run `git lfs pull`")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError:
+        raise ModelRefusedError("it is not an ONNX file, or is only partly written") from None
 
 
 def _plain(content: Any) -> Any:

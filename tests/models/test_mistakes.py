@@ -1,0 +1,104 @@
+"""Settings and files that would otherwise do nothing, silently."""
+
+import pytest
+
+from support.behaviors import ACTIONS, BALL, point, write_ball
+from support.core import Core
+from support.playing import record
+
+
+@pytest.fixture
+def models(tmp_path):
+    (tmp_path / "models").mkdir()
+    write_ball(tmp_path / "models" / "Ball.onnx")
+    return tmp_path / "models"
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "run2").mkdir()
+    write_ball(tmp_path / "run2" / "Roller.onnx", seed=1)
+    return tmp_path / "run2"
+
+
+def play(core, behavior="Ball"):
+    """Returns why the agent idled, if it did."""
+    player = core.join(f"{behavior}?team=0", ACTIONS[BALL])
+    player.decide(record(0, point(0)))
+    core.notice_files()
+    return player.status()["fallbacks"].get("no_model", {}).get("detail")
+
+
+def refusals(core):
+    return [each["reason"] for each in core.broker.status()["refused_models"]]
+
+
+@pytest.mark.parametrize("key", ["ball", "Balll"])
+def test_a_misspelt_key_is_reported_once_until_someone_asks_for_it(models, run, key, caplog):
+    core = Core(models, behaviors={key: {"model": run / "Roller.onnx"}})
+    assert refusals(core) == []
+    assert play(core) is play(core) is None
+    (reason,) = refusals(core)
+    assert f"the key {key!r} under `behaviors` does not apply to 'Ball'" in reason
+    assert caplog.messages.count("setting_unused") == core.metric("refused_models") == 1
+    play(core, key)
+    assert refusals(core) == []
+
+
+def test_keys_that_are_known_to_be_other_behaviors_are_not(models, run):
+    write_ball(models / "Ball2.onnx")
+    roller = {"model": run / "Roller.onnx"}
+    for behaviors in ({"Ball2": {"deterministic": False}}, {"Ball3": roller, "Ball": {}}, {"BallHard": roller}):
+        core = Core(models, behaviors=behaviors)
+        play(core)
+        assert refusals(core) == []
+
+
+def test_with_no_models_folder_the_key_is_blamed(models):
+    core = Core(None, behaviors={"ball": {"model": models / "Ball.onnx"}})
+    assert "the key 'ball'" in play(core)
+    assert "set `models`" in play(core, "Other")
+
+
+@pytest.mark.parametrize("is_also_the_default", [False, True])
+def test_an_empty_arm_of_a_split_stands_refused_until_it_is_filled(models, run, is_also_the_default, caplog):
+    core = Core(run if is_also_the_default else None, behaviors={"Ball": {"model": {models: 1, run: 9}}})
+    (reason,) = refusals(core)
+    assert "the folder 'run2', which holds models for 'Roller'" in reason
+    assert play(core) is None
+    write_ball(run / "Ball.onnx", seed=2)
+    core.notice_files()
+    assert (refusals(core), caplog.messages.count("setting_unused")) == ([], 1)
+
+
+def test_an_idle_agent_is_told_which_folder_was_searched(models, run):
+    assert "'Ball.onnx' to the folder 'run2'" in play(Core(models, behaviors={"Ball": {"model": run}}))
+    assert "there is one for 'Ball'" in play(Core(models), "ball")
+    assert "give --models" in play(Core(None))
+
+
+def test_a_broken_link_stands_refused_while_its_target_is_away(models, run):
+    (models / "Linked.onnx").symlink_to(run / "Roller.onnx")
+    core = Core(models)
+    away = run.rename(run.with_name("away"))
+    core.notice_files()
+    assert (
+        refusals(core)
+        == refusals(Core(models))
+        == ["Linked.onnx cannot be served: it is a link whose target is missing"]
+    )
+    away.rename(run)
+    core.notice_files()
+    assert (refusals(core), play(core, "Linked")) == ([], None)
+
+
+def test_a_git_lfs_pointer_is_recognised(models):
+    (models / "Ball.onnx").write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    assert "git lfs pull" in refusals(Core(models))[0]
+
+
+def test_a_runs_unreadable_configuration_is_logged_once(run, caplog):
+    write_ball(run / "Ball.onnx")
+    (run / "configuration.yaml").write_text("a: [")
+    assert len(Core(run).broker.behaviors()) == 2
+    assert caplog.messages.count("run_configuration_unreadable") == 1
