@@ -138,6 +138,12 @@ def test_behaviors_are_listed_with_their_specs(client):
     assert (model.actions, model.memory_size, model.further_outputs["pixels"]) == (ActionSpec(2, (2,)), 2, (4,))
 
 
+def test_the_broker_says_which_model_would_act(client):
+    assert client.model("Echo").name == client.act("Echo", INPUTS).model
+    assert refusal(client.model, "echo").code is StatusCode.NOT_FOUND
+    assert refusal(client.model, "").code is StatusCode.INVALID_ARGUMENT
+
+
 def test_a_trainers_report_reaches_the_analytics(client, broker):
     behavior = TrainingBehaviorInitialized(behavior_name="Taught", trainer_type="tianshou-ppo", recurrent_enabled=False)
     for bad in ([], [behavior, TrainingBehaviorInitialized()]):

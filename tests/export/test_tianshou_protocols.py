@@ -169,24 +169,19 @@ def test_several_branches_are_one_distribution(cases, client):
 
 
 def test_an_unknown_behavior_is_named(client):
-    with pytest.raises(UserError, match=r"'Nobody'.*'Dqn'"):
-        BrokerPolicy(client, "Nobody")
+    with pytest.raises(BrokerError, match=r"NOT_FOUND.*'dqn'.*'Dqn'"):
+        BrokerPolicy(client, "dqn")
 
 
-def test_a_lone_file_acts_under_any_behavior(cases, models):
-    with RunningBroker("--models", models / "Dqn.onnx") as broker, Client(broker.address) as client:
-        same(ask(BrokerPolicy(client, "Ball")).act, tianshou_forward(cases["Dqn"].policy, OBSERVATIONS).act)
-        assert broker.metric("decisions_total", behavior="Ball") == len(OBSERVATIONS)
-
-
-def test_a_folders_only_model_does_not(models, tmp_path):
-    shutil.copy(models / "Dqn.onnx", tmp_path)
-    with (
-        RunningBroker("--models", tmp_path) as broker,
-        Client(broker.address) as client,
-        pytest.raises(BrokerError, match="no model for the behavior 'Ball'"),
-    ):
-        ask(BrokerPolicy(client, "Ball"))
+def test_it_shapes_its_inputs_for_the_model_that_answers(cases, models):
+    split = {str(models / "Hybrid.onnx"): 1, str(models / "Bcq.onnx"): 9}
+    config = {"models": str(models / "Dqn.onnx"), "behaviors": {"Split": {"model": split}}}
+    with RunningBroker(config=config) as broker, Client(broker.address) as client:
+        for behavior, case in (("Ball", "Dqn"), ("Split", "Bcq")):
+            assert client.model(behavior).name.startswith(f"{case}@")
+            expected = tianshou_forward(cases[case].policy, OBSERVATIONS).act
+            assert ask(BrokerPolicy(client, behavior)).act.tolist() == expected.tolist()
+            assert broker.metric("decisions_total", behavior=behavior) == len(OBSERVATIONS)
 
 
 def serve(source, behavior, models, client):

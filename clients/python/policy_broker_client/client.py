@@ -105,6 +105,11 @@ class Client:
         response = self._call(self._stub.ListBehaviors, api.ListBehaviorsRequest())
         return {behavior.name: list(map(_model_spec, behavior.models)) for behavior in response.behaviors}
 
+    def model(self, behavior: str) -> ModelSpec:
+        """The model that `act` would use for this behavior now."""
+        response = self._call(self._stub.ListBehaviors, api.ListBehaviorsRequest(behavior=behavior))
+        return _model_spec(response.behaviors[0].models[0])
+
     def report_training(
         self,
         environment: TrainingEnvironmentInitialized | None = None,

@@ -47,44 +47,42 @@ class BrokerPolicy(Policy):
         action_scaling: bool = False,
         action_bound_method: Literal["clip", "tanh"] | None = None,
     ) -> None:
-        models = _models_of(client, behavior)
-        action_space = _action_space(next(iter(models.values())).actions) if action_space is None else action_space
+        model = client.model(behavior)
+        action_space = _action_space(model.actions) if action_space is None else action_space
         super().__init__(action_space, action_scaling=action_scaling, action_bound_method=action_bound_method)
         self.client, self.behavior, self.details, self.deterministic = client, behavior, details, deterministic
-        self._models = models
+        self._model = model
         self._maps_actions = self.action_type == "continuous" and (action_scaling or action_bound_method is not None)
 
     def forward(self, batch: Batch, state: Any = None, **_: Any) -> Batch:
         outputs = self._decide(batch.obs, state)
-        model = self._models[outputs.model]
-        result = Batch(act=self._act(outputs), state=_state(outputs, model))
+        result = Batch(act=self._act(outputs), state=_state(outputs, self._model))
         if self.details:
-            result.update(_details(outputs, model.actions, self.action_space))
+            result.update(_details(outputs, self._model.actions, self.action_space))
         return result
 
     def _decide(self, observation: Any, state: Any) -> ActResult:
         try:
             outputs = self._ask(observation, state)
-            if outputs.model in self._models:
+            if outputs.model == self._model.name:
                 return outputs
         except BrokerError as error:
             if error.code is not grpc.StatusCode.INVALID_ARGUMENT:
                 raise
-            if _models_of(self.client, self.behavior) == self._models:
+            if self.client.model(self.behavior) == self._model:
                 raise
         # The model was swapped, and the old one's memory means nothing to the new.
-        self._models = _models_of(self.client, self.behavior)
+        self._model = self.client.model(self.behavior)
         return self._decide(observation, None)
 
     def _ask(self, observation: Any, state: Any) -> ActResult:
-        models = list(self._models.values())
-        inputs = _inputs(observation, models[0])
+        inputs = _inputs(observation, self._model)
         if state is not None:
             halves = [torch.as_tensor(state[name]).flatten(1) for name in _STATE]
             inputs[names.RECURRENT_IN] = torch.cat(halves, 1).numpy(force=True)
         wanted = {names.ACT} if self._maps_actions else set()
         if self.details:
-            wanted |= set.intersection(*(set(model.further_outputs) for model in models)) - set(_STATE)
+            wanted |= self._model.further_outputs.keys() - _STATE
         return self.client.act(self.behavior, inputs, further_outputs=wanted, deterministic=self.deterministic)
 
     def _act(self, outputs: ActResult) -> NDArray[Any]:
@@ -104,19 +102,6 @@ class BrokerPolicy(Policy):
                 "Give its values, or leave the last two unset."
             )
         return act
-
-
-def _models_of(client: Client, behavior: str) -> dict[str, ModelSpec]:
-    """A lone file serves any behavior but is listed by its own name. If the only entry is not one, `Act` will say."""
-    behaviors = client.behaviors()
-    listed = next(iter(behaviors)) if len(behaviors) == 1 else behavior
-    if listed not in behaviors:
-        raise BrokerError(
-            f"The broker does not list the behavior {behavior!r}; name one of {sorted(behaviors)}. "
-            "A lone `--models` file goes by its own name.",
-            grpc.StatusCode.NOT_FOUND,
-        )
-    return {model.name: model for model in behaviors[listed]}
 
 
 def _action_space(actions: ActionSpec) -> spaces.Space[Any]:

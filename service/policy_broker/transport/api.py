@@ -121,12 +121,13 @@ def _outputs(decisions: Decisions) -> dict[str, Array]:
     return outputs
 
 
-def _list_behaviors(broker: Broker, _: api.ListBehaviorsRequest) -> api.ListBehaviorsResponse:
+def _list_behaviors(broker: Broker, request: api.ListBehaviorsRequest) -> api.ListBehaviorsResponse:
+    behaviors = broker.behaviors()
+    if request.HasField("behavior"):
+        _check_behavior_name("behavior", request.behavior)
+        behaviors = {request.behavior: [broker.acting_model(request.behavior)]}
     return api.ListBehaviorsResponse(
-        behaviors=[
-            api.Behavior(name=name, models=map(_describe, models))
-            for name, models in sorted(broker.behaviors().items())
-        ]
+        behaviors=[api.Behavior(name=name, models=map(_describe, models)) for name, models in sorted(behaviors.items())]
     )
 
 

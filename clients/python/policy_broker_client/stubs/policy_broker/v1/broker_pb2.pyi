@@ -191,14 +191,23 @@ Global___ActResponse: _TypeAlias = ActResponse  # noqa: Y015
 class ListBehaviorsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    BEHAVIOR_FIELD_NUMBER: _builtins.int
+    behavior: _builtins.str
+    """If set, the answer holds only this behavior, with the one model that Act would use for it; or it is NOT_FOUND.
+    Ask so about a lone model file, which serves any behavior but is otherwise listed by its own name.
+    """
     def __init__(
         self,
+        *,
+        behavior: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_behavior", b"_behavior", "behavior", b"behavior"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_behavior", b"_behavior", "behavior", b"behavior"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__behavior: _TypeAlias = _typing.Literal["behavior"]  # noqa: Y015
+    _WhichOneofArgType__behavior: _TypeAlias = _typing.Literal["_behavior", b"_behavior"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__behavior) -> _WhichOneofReturnType__behavior | None: ...
 
 Global___ListBehaviorsRequest: _TypeAlias = ListBehaviorsRequest  # noqa: Y015
 
