@@ -149,6 +149,30 @@ def test_compression_can_change_between_steps():
         np.testing.assert_allclose(observed.tensors[0][0], image, atol=1e-7)
 
 
+def test_two_cameras_of_one_size_keep_their_places_when_their_compression_is_swapped():
+    decoder, left, right = ObservationDecoder((4, 1, 0)), picture(3, 4, 5), picture(3, 4, 5, seed=1)
+    for sensors in (png_image(left), right), (left, png_image(right)):
+        (observed,) = decode(decoder, [record(0, *sensors)])
+        np.testing.assert_allclose(observed.tensors, [[left], [right]], atol=1e-7)
+
+
+def test_a_camera_that_was_plain_is_still_read_by_what_it_declares():
+    image = picture(3, 4, 5)
+    mapped, unknown, cut = (png_image(image) for _ in range(3))
+    mapped.compressed_channel_mapping[:] = 2, 1, 0
+    unknown.compression_type = 2
+    cut.compressed_data = cut.compressed_data[:-20]
+
+    def after_a_plain_step(observation):
+        decoder = ObservationDecoder((4, 1, 0))
+        decode(decoder, [record(0, png_image(image))])
+        return decode(decoder, [record(0, png_image(image)), record(1, observation)])[-1]
+
+    np.testing.assert_allclose(after_a_plain_step(mapped).tensors[0], [image, image[::-1]], atol=1e-7)
+    assert "compression type 2" in after_a_plain_step(unknown).errors[0]
+    assert list(after_a_plain_step(cut).errors) == [1]
+
+
 def test_a_stack_that_moves_on_a_frame_each_step_is_read_in_full():
     decoder, films = ObservationDecoder((4, 1, 0)), [picture(18, 5, 6, seed=agent) for agent in range(2)]
     for start in range(0, 12, 3):

@@ -3,6 +3,7 @@
 import struct
 import zlib
 from contextlib import suppress
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from policy_broker.analytics.metrics import Metrics
 from policy_broker.analytics.statistics import export_statistics
-from policy_broker_client.player.observations import png_image
+from policy_broker_client.player.observations import float_image, png_image
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from policy_broker_client.wire import side_channels
@@ -71,6 +72,47 @@ def test_every_agent_gets_its_own_floats_whatever_the_mix_of_sensors(kinds, step
             for index, row in enumerate(group.rows):
                 assert group.vectors[index].tolist() == [x for s in sent[row] if s.ndim == 1 for x in s.tolist()]
                 assert [t[index].tolist() for t in group.tensors] == [s.tolist() for s in sent[row] if s.ndim > 1]
+
+
+image_shapes = st.sampled_from([(3, 2, 4), (3, 4, 2), (1, 2, 4), (6, 2, 2), (4, 3, 1), (24,), (2, 3), (0,)])
+
+
+def png_with(image, **fields):
+    observation = png_image(image)
+    for name in fields:
+        observation.ClearField(name)
+    observation.MergeFrom(unity.ObservationProto(**fields))
+    return observation
+
+
+WRITERS = (
+    png_image,
+    partial(float_image, package_version="4.1.0"),
+    partial(png_with, compressed_channel_mapping=[2, 1, 0]),
+    partial(png_with, compressed_data=b""),
+    partial(png_with, compressed_data=SIGNATURE),
+    partial(png_with, compression_type=2),
+)
+
+
+@given(st.lists(image_shapes, min_size=1, max_size=4), seeds, st.data())
+def test_columns_give_what_the_records_give_however_the_cameras_change(sensors, seed, data):
+    writers = st.lists(st.sampled_from(WRITERS), min_size=len(sensors), max_size=len(sensors))
+    usual, rng = data.draw(writers), np.random.default_rng(seed)
+
+    def agent(number, writers):
+        arrays = [rng.random(shape) for shape in sensors]
+        return record(number, *(write(x) if x.ndim == 3 else x for x, write in zip(arrays, writers, strict=True)))
+
+    decoder = ObservationDecoder((4, 1, 0))
+    for _ in range(3):
+        kinds = data.draw(st.lists(st.just(usual) | st.permutations(usual) | writers, min_size=1, max_size=3))
+        decode(decoder, [agent(0, usual)])
+        records = [agent(number, kind) for number, kind in enumerate(kinds)]
+        by_records = decode(ObservationDecoder((4, 1, 0)), records)
+        for found, expected in zip(decode(decoder, records), by_records, strict=True):
+            assert (list(found.rows), found.errors) == (list(expected.rows), expected.errors)
+            np.testing.assert_equal([found.vectors, *found.tensors], [expected.vectors, *expected.tensors])
 
 
 @given(damaged(STACKED.compressed_data), st.just(None) | st.lists(st.integers(-2, 9), max_size=14))

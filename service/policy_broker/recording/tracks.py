@@ -20,8 +20,9 @@ from policy_broker.sessions.turn import Acted, Answer
 from policy_broker_client.recordings.format import Kind
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
+from policy_broker_client.wire.layouts import Layout
 from policy_broker_client.wire.limits import MAX_LAYOUTS_PER_BEHAVIOR
-from policy_broker_client.wire.observations import Layout, Observed
+from policy_broker_client.wire.observations import Observed
 
 # What Python spends on a bytes object, and on each row beside its arrays.
 _MESSAGE_BYTES, _ROW_BYTES = 48, 36

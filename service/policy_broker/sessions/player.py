@@ -106,10 +106,10 @@ class Player:
                 raise MalformedRequestError(str(error)) from error
 
     def _decode(self, step: Rows.Step, request: bytes) -> _Decoded:
+        """Nothing is decoded until the whole step is known to be within the limits."""
         behaviors = step.behaviors
         enforce("behaviors in a player", len(behaviors), limits.MAX_BEHAVIORS_PER_PLAYER)
-        decoded = {}
-        only_columns = True
+        prepared, load = {}, StepLoad()
         columns = None
         agents = reply_bytes = 0
         for index, behavior in enumerate(behaviors):
@@ -119,24 +119,19 @@ class Player:
             agents += len(listed)
             enforce("agent records in a step", agents, limits.MAX_AGENTS_PER_STEP)
             records, key = listed[:], behavior.key
-            if key in decoded:
+            if key in prepared:
                 raise MalformedRequestError(f"the behavior {key!r} is listed twice in one step")
             session = self.sessions.get(key) or self._open(key)
-            if session.decoder.expects_floats:
+            own_columns = None
+            if session.decoder.wants_columns:
                 columns = columns or Columns.FromString(request).output.step.behaviors
-                observed = session.decoder.decode_columns(records, columns[index].agents.records.observations)
-            else:
-                observed = []
-            if not observed:
-                only_columns = False
+                own_columns = columns[index].agents.records.observations
             reply_bytes += session.reply_size(len(records))
-            decoded[key] = session, records, observed
+            prepared[key] = session, records, session.decoder.prepare(records, own_columns, load)
         if reply_bytes > limits.MAX_REPLY_BYTES:  # so far, records that are done were counted too
-            sizes = [s.reply_size(sum(not record.done for record in records)) for s, records, _ in decoded.values()]
+            sizes = [s.reply_size(sum(not record.done for record in records)) for s, records, _ in prepared.values()]
             enforce("bytes of actions in a reply", sum(sizes), limits.MAX_REPLY_BYTES)
-        if not only_columns:
-            _decode_the_rest(list(decoded.values()))
-        return list(decoded.values())
+        return [(session, records, decode()) for session, records, decode in prepared.values()]
 
     def _open(self, key: str) -> PolicySession:
         self._admit(key, self.sessions)
@@ -153,17 +148,3 @@ class Player:
         if not self._has_failed:
             self._has_failed = True
             logs.exception("step_failed", player=self.number)
-
-
-def _decode_the_rest(decoded: _Decoded) -> None:
-    """Fills the lists that columns left empty, once the whole step is known to be within the limits."""
-    load = StepLoad()
-    grouped = []
-    for session, records, observed in decoded:
-        if observed:
-            layout = observed[0].layout
-            load.add(len(layout.sensors) * len(records), layout.width * len(records))
-        else:
-            grouped.append((session.decoder, records, session.decoder.group(records, load), observed))
-    for decoder, records, groups, observed in grouped:
-        observed += decoder.decode_groups(records, groups)

@@ -1,82 +1,29 @@
 """One behavior's observations in one step, as arrays. N counts records, those that are done included."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.communicator_objects import unity_pb2
-from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord, FloatColumns, Observation
+from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord, Observation, ObservationColumns
 from policy_broker_client.wire.handshake import Version
+from policy_broker_client.wire.layouts import FLOAT, Floats, Layout, allocate, shaped
 from policy_broker_client.wire.limits import (
     MAX_DECODED_FLOATS_PER_STEP,
     MAX_LAYOUTS_PER_BEHAVIOR,
     MAX_OBSERVATIONS_PER_STEP,
     MAX_SENSORS_PER_AGENT,
+    LimitError,
     enforce,
 )
 from policy_broker_client.wire.png import MOST_PLANES_PER_CHANNEL, BadImageError, Frames, decode_pngs
 from policy_broker_client.wire.sensors import BadSensorError, Sensor, read_sensor
 
-Floats = NDArray[np.float32]
 # Bounds on the frames that one decoder keeps. Each float stands for a byte there.
 _REMEMBERED_STACKS = 256
 _REMEMBERED_FLOATS = 2**23
-_FLOAT = np.dtype("<f4")
-
-
-class Layout:
-    """The sensors of one kind of agent."""
-
-    def __init__(self, sensors: Sequence[Sensor], problem: str | None = None) -> None:
-        self.sensors = tuple(sensors)
-        self.shapes = tuple(sensor.shape for sensor in sensors)
-        # Why agents of this kind cannot be read at all.
-        self.problem = problem
-        self.compressed = any(sensor.compressed for sensor in sensors)
-        self.width = sum(sensor.size for sensor in sensors)
-        self.further_pngs = sum(max(s.shape[0] - 1, 0) // 3 for s in sensors if s.compressed and len(s.shape) == 3)
-        self._spans = [slice(*ends) for ends in pairwise(accumulate((sensor.size for sensor in sensors), initial=0))]
-        self._dimensions = [size for sensor in sensors for size in sensor.declared_shape]
-        self._block_bytes = [4 * sensor.size for sensor in sensors if sensor.size]
-        self._only_vectors = all(len(shape) == 1 for shape in self.shapes)
-
-    def read_columns(self, records: Sequence[AgentRecord], columns: FloatColumns) -> Floats | None:
-        """All floats as [N, width], or None unless every record is uncompressed and has exactly these sensors."""
-        count = len(records)
-        blocks = columns.floats.blocks[:]
-        if (
-            len(blocks) == len(self._block_bytes) * count
-            and list(map(len, blocks)) == self._block_bytes * count
-            and {len(record.observations) for record in records} == {len(self.sensors)}
-            and columns.shapes[:] == self._dimensions * count
-        ):
-            return np.ndarray((count, self.width), _FLOAT, bytearray().join(blocks))
-        return None
-
-    def split(self, floats: Floats) -> tuple[Floats, list[Floats]]:
-        """Cuts [N, width] into the joined rank-1 sensors and the others."""
-        if self._only_vectors:
-            return floats, []
-        vectors, tensors = [floats[:, :0]], []
-        for sensor, span in zip(self.sensors, self._spans, strict=True):
-            if len(sensor.shape) == 1:
-                vectors.append(floats[:, span])
-            else:
-                tensors.append(_shaped(floats[:, span], sensor))
-        return np.concatenate(vectors, axis=1), tensors
-
-    def allocate(self, count: int) -> list[Floats]:
-        """Room for each sensor. A PNG of one frame is kept pixel by pixel, as it comes and as convolutions want it."""
-        return [
-            _channels_last(np.empty((count, sensor.size), _FLOAT), sensor.shape)
-            if sensor.compressed and len(sensor.shape) == 3 and sensor.shape[0] == 3
-            else np.empty((count, *sensor.shape), _FLOAT)
-            for sensor in self.sensors
-        ]
 
 
 @dataclass(slots=True)
@@ -105,11 +52,13 @@ class StepLoad:
     observations: int = 0
     floats: int = 0
 
-    def add(self, observations: int = 0, floats: int = 0) -> None:
+    def add(self, observations: int, floats: int = 0) -> None:
         self.observations += observations
         self.floats += floats
-        enforce("observations in a step", self.observations, MAX_OBSERVATIONS_PER_STEP)
-        enforce("decoded floats in a step", self.floats, MAX_DECODED_FLOATS_PER_STEP)
+        if self.observations > MAX_OBSERVATIONS_PER_STEP:
+            raise LimitError("observations in a step", self.observations, MAX_OBSERVATIONS_PER_STEP)
+        if self.floats > MAX_DECODED_FLOATS_PER_STEP:
+            raise LimitError("decoded floats in a step", self.floats, MAX_DECODED_FLOATS_PER_STEP)
 
 
 class ObservationDecoder:
@@ -124,31 +73,43 @@ class ObservationDecoder:
         self._stacks: dict[tuple[int, Sensor], Frames] = {}
 
     @property
-    def expects_floats(self) -> bool:
-        """Whether `decode` can make use of columns."""
+    def wants_columns(self) -> bool:
         return self._uniform is not None
 
-    def decode(self, records: Sequence[AgentRecord], columns: FloatColumns | None = None) -> list[Observed]:
-        """A whole step of one behavior. With several, group them all before decoding any."""
-        uniform = self.decode_columns(records, columns) if columns else []
-        return uniform or self.decode_groups(records, self.group(records, StepLoad()))
+    def decode(self, records: Sequence[AgentRecord], columns: ObservationColumns | None = None) -> list[Observed]:
+        """A whole step of one behavior. With several, prepare them all before decoding any."""
+        return self.prepare(records, columns, StepLoad())()
 
-    def decode_columns(self, records: Sequence[AgentRecord], columns: FloatColumns) -> list[Observed]:
-        """Empty unless every record has the uncompressed sensors of the step before."""
+    def prepare(
+        self, records: Sequence[AgentRecord], columns: ObservationColumns | None, load: StepLoad
+    ) -> Callable[[], list[Observed]]:
+        """Adds to `load`, and returns what decodes. Columns serve if every record has the sensors of the last step."""
         layout = self._uniform
-        if layout and (floats := layout.read_columns(records, columns)) is not None:
-            return [Observed(layout, range(len(records)), *layout.split(floats), {})]
-        return []
+        if layout and columns and (floats := layout.match_columns(records, columns)) is not None:
+            load.add((len(layout.sensors) + layout.further_pngs) * len(records), layout.width * len(records))
+            return partial(self._read_columns, records, layout, floats, columns)
+        return partial(self._read_groups, records, self._group(records, load))
 
-    def decode_groups(self, records: Sequence[AgentRecord], groups: Groups) -> list[Observed]:
-        layout, *others = groups
-        self._uniform = None if others or layout.compressed or layout.problem else layout
-        return [self._read_records(layout, members, records) for layout, members in groups.items()]
+    def _read_columns(
+        self, records: Sequence[AgentRecord], layout: Layout, floats: Floats, columns: ObservationColumns
+    ) -> list[Observed]:
+        try:
+            return [Observed(layout, range(len(records)), *layout.read_columns(floats, columns), {})]
+        except BadImageError:
+            pass  # record by record, only its own agent fails. Out here, the arrays above are free again.
+        return self.decode(records)
 
-    def group(self, records: Sequence[AgentRecord], load: StepLoad) -> Groups:
+    def _read_groups(self, records: Sequence[AgentRecord], groups: Groups) -> list[Observed]:
+        observed = [self._read_records(layout, members, records) for layout, members in groups.items()]
+        (layout, members), *others = groups.items()
+        is_mapped = any(each.compression_type and each.channel_mapping for each in next(iter(members.values())))
+        self._uniform = layout if layout.suits_columns and not (others or is_mapped or observed[0].errors) else None
+        return observed
+
+    def _group(self, records: Sequence[AgentRecord], load: StepLoad) -> Groups:
         sensor_counts = [len(record.observations) for record in records]
         enforce("sensors on an agent", max(sensor_counts), MAX_SENSORS_PER_AGENT)
-        load.add(observations=sum(sensor_counts))
+        load.add(sum(sensor_counts))
         if len(self._layouts) >= MAX_LAYOUTS_PER_BEHAVIOR:
             self._layouts.clear()
         groups: Groups = {}
@@ -173,7 +134,7 @@ class ObservationDecoder:
     def _read_records(
         self, layout: Layout, members: dict[int, list[Observation]], records: Sequence[AgentRecord]
     ) -> Observed:
-        arrays = layout.allocate(len(members))
+        arrays = [allocate(sensor, len(members)) for sensor in layout.sensors]
         errors = {}
         for index, (row, observations) in enumerate(members.items()):
             try:
@@ -189,7 +150,7 @@ class ObservationDecoder:
             return Observed(layout, list(members), np.broadcast_to(np.float32(0), (len(members), width)), zeros, errors)
         for array in arrays if errors else ():
             array[list(errors)] = 0
-        vectors = np.concatenate([np.empty((len(members), 0), _FLOAT), *(a for a in arrays if a.ndim == 2)], axis=1)
+        vectors = np.concatenate([np.empty((len(members), 0), FLOAT), *(a for a in arrays if a.ndim == 2)], axis=1)
         return Observed(layout, list(members), vectors, [array for array in arrays if array.ndim > 2], errors)
 
     def _read_observation(self, observation: Observation, sensor: Sensor, record: AgentRecord, out: Floats) -> None:
@@ -198,7 +159,7 @@ class ObservationDecoder:
                 block = observation.floats.block
                 if len(block) != out.nbytes:
                     raise BadSensorError(f"{len(block) / 4:g} floats came")
-                out[...] = _shaped(np.frombuffer(block, _FLOAT)[None], sensor)[0]
+                out[...] = shaped(np.frombuffer(block, FLOAT)[None], sensor)[0]
             elif not (sensor.compressed and out.ndim == 3 and out.size):
                 raise BadSensorError(f"compression type {observation.compression_type} does not apply to it")
             elif mapping := observation.channel_mapping[: MOST_PLANES_PER_CHANNEL * len(out) + 1]:
@@ -215,12 +176,3 @@ class ObservationDecoder:
             self._stacks[key] = frames
         while len(self._stacks) > min(_REMEMBERED_FLOATS // out.size, _REMEMBERED_STACKS):
             del self._stacks[next(iter(self._stacks))]
-
-
-def _shaped(floats: Floats, sensor: Sensor) -> Floats:
-    return _channels_last(floats, sensor.shape) if sensor.interleaved else floats.reshape(len(floats), *sensor.shape)
-
-
-def _channels_last(floats: Floats, shape: Shape) -> Floats:
-    channels, height, width = shape
-    return floats.reshape(len(floats), height, width, channels).transpose(0, 3, 1, 2)

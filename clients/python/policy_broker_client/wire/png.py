@@ -69,11 +69,11 @@ def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32], k
 
     Returns the decoded files. A stacked sensor sends all but the oldest again, so pass them back as `known`.
     """
-    channels, height, width = out.shape
+    channels, size = len(out), (out.shape[1], out.shape[2])
     sources = _sources(tuple(mapping), channels)
     # With a mapping, one file too many is read so as to notice it. Without one, the rest is padding.
     files = split_pngs(data, len(mapping) // 3 + 1 if mapping else (channels + 2) // 3)
-    frames = {file: known[file] if file in known else _decode(file, (height, width)) for file in files}
+    frames = {file: known[file] if file in known else _decode(file, size).transpose(2, 0, 1) for file in files}
     images = [frames[file] for file in files]
     found, wanted = sum(map(len, images)), len(mapping) or channels
     if mapping and found < wanted:
@@ -93,6 +93,17 @@ def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32], k
     return frames
 
 
+def decode_unmapped(observations: Sequence[bytes], out: NDArray[np.float32]) -> None:
+    """Fills `out`, which is [observations, channels, height, width], from a sensor that has no channel mapping."""
+    size = out.shape[2], out.shape[3]
+    if out.shape[1] == 3 and all(observations):  # a colour camera: one file each, and one division for them all
+        pixels = np.array([_decode(split_pngs(data, 1)[0], size)[..., :3] for data in observations])
+        np.divide(pixels.transpose(0, 3, 1, 2), _FULL, out=out)
+    else:
+        for data, image in zip(observations, out, strict=True):
+            decode_pngs(data, (), image)
+
+
 @lru_cache(maxsize=64)
 def _sources(mapping: tuple[int, ...], channels: int) -> list[list[int]] | None:
     """The PNG planes that are averaged into each channel, or None if the first planes are the channels."""
@@ -107,20 +118,21 @@ def _sources(mapping: tuple[int, ...], channels: int) -> list[list[int]] | None:
     return None if all(members == [channel] for channel, members in enumerate(sources)) else sources
 
 
-def _decode(file: bytes, size: tuple[int, int]) -> Planes:
+def _decode(file: bytes, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """[height, width, 3 or 4]"""
     # Checked first, so that a small file cannot unpack into a huge image.
-    if (found := png_size(file)) != size:
-        raise BadImageError(f"a PNG's height and width are {found}, where {size} were expected")
-    _, _, depth, color = _IMAGE_HEAD.unpack_from(file)
+    width, height, depth, color = _IMAGE_HEAD.unpack_from(file.ljust(_IMAGE_HEAD.size, b"\0"))
+    if (height, width) != size:
+        raise BadImageError(f"a PNG's height and width are {height, width}, where {size} were expected")
     if depth != 8 or color not in _COLOR_TYPES:
         raise BadImageError(f"a PNG has bit depth {depth} and colour type {color}, where 8-bit RGB was expected")
     try:
-        pixels: Planes = image_io.decode_image_png_u8(file, size, _COLOR_TYPES[color])
+        pixels: NDArray[np.uint8] = image_io.decode_image_png_u8(file, size, _COLOR_TYPES[color])
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # the library has no class of its own, and a Rust panic is no Exception
         raise BadImageError(f"a PNG is corrupt: {error}") from error
-    return pixels.transpose(2, 0, 1)
+    return pixels
 
 
 def _with_blank_frames(images: list[Planes], planes: int) -> list[Planes]:

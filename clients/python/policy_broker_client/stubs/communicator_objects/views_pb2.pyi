@@ -261,7 +261,7 @@ Global___Observation: _TypeAlias = Observation  # noqa: Y015
 
 @_typing.final
 class Columns(_message.Message):
-    """A request in which all the observations of each behavior have merged into one FloatColumns."""
+    """A request in which all the observations of each behavior have merged into one ObservationColumns."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -343,11 +343,11 @@ class Columns(_message.Message):
 
         OBSERVATIONS_FIELD_NUMBER: _builtins.int
         @_builtins.property
-        def observations(self) -> Global___FloatColumns: ...
+        def observations(self) -> Global___ObservationColumns: ...
         def __init__(
             self,
             *,
-            observations: Global___FloatColumns | None = ...,
+            observations: Global___ObservationColumns | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["observations", b"observations"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -372,7 +372,7 @@ class Columns(_message.Message):
 Global___Columns: _TypeAlias = Columns  # noqa: Y015
 
 @_typing.final
-class FloatColumns(_message.Message):
+class ObservationColumns(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -396,23 +396,37 @@ class FloatColumns(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     SHAPES_FIELD_NUMBER: _builtins.int
+    COMPRESSION_TYPES_FIELD_NUMBER: _builtins.int
+    PNGS_FIELD_NUMBER: _builtins.int
     FLOATS_FIELD_NUMBER: _builtins.int
+    CHANNEL_MAPPINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def shapes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every shape, end to end."""
 
     @_builtins.property
-    def floats(self) -> Global___FloatColumns.Floats: ...
+    def compression_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These two have one entry for each compressed observation."""
+
+    @_builtins.property
+    def pngs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def floats(self) -> Global___ObservationColumns.Floats: ...
+    @_builtins.property
+    def channel_mappings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         shapes: _abc.Iterable[_builtins.int] | None = ...,
-        floats: Global___FloatColumns.Floats | None = ...,
+        compression_types: _abc.Iterable[_builtins.int] | None = ...,
+        pngs: _abc.Iterable[_builtins.bytes] | None = ...,
+        floats: Global___ObservationColumns.Floats | None = ...,
+        channel_mappings: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["floats", b"floats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floats", b"floats", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel_mappings", b"channel_mappings", "compression_types", b"compression_types", "floats", b"floats", "pngs", b"pngs", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___FloatColumns: _TypeAlias = FloatColumns  # noqa: Y015
+Global___ObservationColumns: _TypeAlias = ObservationColumns  # noqa: Y015
