@@ -106,7 +106,9 @@ class Broker:
                 for behavior, models in sorted(self.behaviors().items())
                 for model in models
             ],
-            "refused_models": [{"file": file, "reason": reason} for file, reason in self.catalog.failures()],
+            "refused_models": [
+                {"file": file, "reason": reason} for file, reason in self.catalog.failures() + self.catalog.doubts()
+            ],
             "players": [player.status() for player in self.roster.players()],
             "departed_players": self.roster.departed(),
             "events": self.analytics.recent(),

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from policy_broker.models.catalog import model_sources
 from policy_broker.models.discovery import RUN_CONFIGURATION, discover
+from policy_broker.models.sources import Sources
 from policy_broker.settings import Settings
 from policy_broker.transport.access import check_exposure, server_credentials
 from policy_broker.transport.http import HttpServer
@@ -29,7 +29,7 @@ def running(settings: Settings) -> Iterator[Ports]:
     # A mistake is reported before anything starts.
     check_exposure(settings, hosts)
     server_credentials(settings)
-    sources = list(model_sources(settings))
+    sources = list(Sources(settings).watched)
     for source in sources:
         _refuse_folder_of_runs(source)
     _refuse_other_formats(sources, allow_pt2=settings.allow_pt2)

@@ -40,7 +40,8 @@ def test_a_misspelt_key_is_reported_once_until_someone_asks_for_it(models, run, 
     assert play(core) is play(core) is None
     (reason,) = refusals(core)
     assert f"the key {key!r} under `behaviors` does not apply to 'Ball'" in reason
-    assert caplog.messages.count("setting_unused") == core.metric("refused_models") == 1
+    assert caplog.messages.count("setting_unused") == 1
+    assert core.metric("refused_models") == 0  # it may be another behavior, so it raises no alert
     play(core, key)
     assert refusals(core) == []
 
@@ -65,6 +66,7 @@ def test_an_empty_arm_of_a_split_stands_refused_until_it_is_filled(models, run, 
     core = Core(run if is_also_the_default else None, behaviors={"Ball": {"model": {models: 1, run: 9}}})
     (reason,) = refusals(core)
     assert "the folder 'run2', which holds models for 'Roller'" in reason
+    assert core.metric("refused_models") == 1
     assert play(core) is None
     write_ball(run / "Ball.onnx", seed=2)
     core.notice_files()
