@@ -18,10 +18,12 @@ FRAME_SECONDS = 0.02
 def paced_players(effort: Effort) -> Table:
     script = write_script(example("3DBall"))
     table = [["3DBall, 10 steps a second", "Steps/s", "p50", "p99", "p99 under 20 ms", "Broker CPU", "Load CPU"]]
-    for players, workers in ((500, 1), (1000, 2)):
+    for players, workers, paused in ((500, 1, 0), (400, 1, 1), (1000, 2, 0)):
         with (
             start_broker([script.scene], workers=workers) as broker,
             Crowd(broker.port, script, players, DECISION_PERIOD) as crowd,
+            # Silence makes the broker look through its connections.
+            Crowd(broker.port, script, paused),
         ):
             ((timing, run),) = alternate([(broker, crowd)], effort.longer(4))
             check_broker(broker, script, run)
@@ -30,7 +32,7 @@ def paced_players(effort: Effort) -> Table:
         p50, p99 = run.percentile(50), run.percentile(99)
         table.append(
             [
-                f"{players:,} players, {workers} worker{'s' * (workers > 1)}{shared}",
+                f"{players:,} players{' and a paused one' * paused}, {workers} worker{'s' * (workers > 1)}{shared}",
                 f"{timing.steps_per_second:,.0f}",
                 duration(p50),
                 duration(p99),

@@ -1,6 +1,7 @@
 """One process that serves players: the core, its gRPC port, and the chores that keep both current."""
 
 import gc
+import math
 import os
 import threading
 import time
@@ -20,6 +21,8 @@ from policy_broker_client.addresses import open_peers
 
 MODEL_POLL_SECONDS = 0.5
 SWEEP_SECONDS = 1.0
+# A sweep costs more the more connections there are, and must not reach the slowest 1% of steps.
+SWEEP_SHARE = 0.005
 # More than the calls in flight hold. At Python's 700, collections take 7% of a busy worker and free next to nothing.
 YOUNG_OBJECTS = 10_000
 
@@ -63,7 +66,7 @@ class Worker:
 
         self._repeat("models", MODEL_POLL_SECONDS, refresh_models)
         self._repeat("placement", SWEEP_SECONDS, placement.review)
-        self._repeat("players", SWEEP_SECONDS, partial(self._broker.sweep_players, open_peers))
+        self._repeat("players", SWEEP_SECONDS, partial(self._broker.sweep_players, open_peers), SWEEP_SHARE)
         self._server.open()
         self.ready = True
 
@@ -97,13 +100,17 @@ class Worker:
         finally:
             os._exit(1)
 
-    def _repeat(self, name: str, seconds: float, chore: Callable[[], None]) -> None:
+    def _repeat(self, name: str, seconds: float, chore: Callable[[], None], share: float = math.inf) -> None:
+        """It pauses for longer than `seconds` if it would otherwise take more than `share` of a core."""
         def loop() -> None:
-            while not self._stopping.wait(seconds):
+            used = 0.0
+            while not self._stopping.wait(max(seconds, used / share)):
+                started = time.thread_time()
                 try:
                     chore()
                 except Exception:
                     logs.exception("chore_failed", chore=name)
+                used = time.thread_time() - started
 
         self._chores.append(threading.Thread(target=loop, name=name, daemon=True))
         self._chores[-1].start()

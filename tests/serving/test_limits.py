@@ -250,7 +250,9 @@ def test_a_paused_editor_leaves_the_gauge_resumes_with_its_memory_and_is_forgott
     player = core.join(MEMORY, ACTIONS[MEMORY])
 
     def pause(seconds):
-        core.broker.roster.get(player.peer).last_heard -= seconds
+        known = core.broker.roster.get(player.peer)
+        known.last_heard -= seconds
+        known.seen_open -= seconds
         core.broker.sweep_players(lambda: {player.peer})
 
     actions = player.decide(record(0, point(0)))
@@ -261,3 +263,22 @@ def test_a_paused_editor_leaves_the_gauge_resumes_with_its_memory_and_is_forgott
     assert_same(actions, episode(models / "Memory.onnx", point(0), point(1)))
     pause(roster.FORGOTTEN_SECONDS + 1)
     assert core.broker.status()["players"] == []
+
+
+def test_a_long_pause_is_checked_ever_less_often_and_a_crash_after_it_is_noticed_as_soon_as_ever(models, monkeypatch):
+    core = Core(models)
+    player = core.join(MEMORY, ACTIONS[MEMORY])
+    known, looks = core.broker.roster.get(player.peer), []
+    start = known.last_heard
+
+    def sweep(second, open_peers):
+        monkeypatch.setattr(roster, "monotonic", lambda: start + second)
+        core.broker.sweep_players(lambda: looks.append(second) or open_peers)
+
+    for second in range(300):
+        sweep(second + 0.1, {player.peer})
+    assert [int(second) for second in looks[:4]] == [2, 5, 11, 23]
+    assert np.diff(looks).max() <= roster.LONGEST_TRUST_SECONDS + 1.01
+    known.last_heard = start + 300
+    sweep(302.1, set())
+    assert core.metric("players_left_total", reason="vanished") == 1

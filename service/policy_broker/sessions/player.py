@@ -32,6 +32,8 @@ class Player:
         self.peer = peer
         self.last_heard = monotonic()
         self.connected = True
+        # When a sweep last found its connection.
+        self.seen_open = self.last_heard
         # Held from the start of a call to its reply. Unity makes one call at a time, but a relay's retry can overlap.
         self.lock = threading.Lock()
         # A relay's last call, kept so that a retry is not applied twice.

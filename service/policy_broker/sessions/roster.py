@@ -16,6 +16,8 @@ from policy_broker_client.wire.limits import enforce
 
 # Unity has no heartbeat, so silence alone proves nothing. After this long, see whether the connection is still open.
 SUSPECT_SECONDS = 2
+# Looking delays every player, by tens of milliseconds on a full worker. So a long pause is checked ever less often.
+LONGEST_TRUST_SECONDS = 60
 # How long a relay has to come back on a new connection.
 RELAY_RETURN_SECONDS = 60
 # A machine that loses power closes nothing, and looks like a paused Editor.
@@ -75,15 +77,15 @@ class Roster:
 
     def sweep(self, open_peers: Callable[[], Collection[str]]) -> None:
         now = monotonic()
-        suspects = {
-            k: player for k, player in self._players.copy().items() if now - player.last_heard > SUSPECT_SECONDS
-        }
+        suspects = {key: player for key, player in self._players.copy().items() if _is_suspect(player, now)}
         still_open = open_peers() if suspects else ()
         for key, player in suspects.items():
             silence = now - player.last_heard
             if silence <= SUSPECT_SECONDS or self.get(key) is not player:
                 continue  # it spoke while the connections were being listed
             player.connected = player.peer in still_open
+            if player.connected:
+                player.seen_open = now
             relayed = key != player.peer
             if not player.connected and (not relayed or silence > RELAY_RETURN_SECONDS):
                 self.leave(key, "vanished")
@@ -100,3 +102,8 @@ class Roster:
         gone = [(player.last_heard, key) for key, player in self._players.copy().items() if not player.connected]
         if gone:
             self.leave(min(gone, key=lambda entry: entry[0])[1], "vanished")
+
+
+def _is_suspect(player: Player, now: float) -> bool:
+    silence = now - player.last_heard
+    return silence > SUSPECT_SECONDS and now - player.seen_open > min(silence / 2, LONGEST_TRUST_SECONDS)
