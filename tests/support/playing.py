@@ -10,6 +10,7 @@ from policy_broker_client.player.observations import buffer, float_image, vector
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 
 EXCHANGE = "/communicator_objects.UnityToExternalProto/Exchange"
+GOODBYE = unity.UnityMessageProto(header=unity.HeaderProto(status=400)).SerializeToString()
 
 
 def observation(values):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from policy_broker.models.lowering.operators import ALL_OPERATORS
-from policy_broker.models.lowering.operators.layers import Window, convolution_window, convolve
+from policy_broker.models.lowering.operators.windows import Window, convolution_window, convolve
 from policy_broker.models.lowering.values import VARIES, Value
 
 Kernel = Callable[[Tensor], Tensor]

@@ -9,6 +9,7 @@ from policy_broker.models.lowering.operators import (
     reductions,
     resampling,
     shapes,
+    windows,
 )
 
 ONNX_OPERATORS = {
@@ -16,6 +17,7 @@ ONNX_OPERATORS = {
     **shapes.OPERATORS,
     **reductions.OPERATORS,
     **layers.OPERATORS,
+    **windows.OPERATORS,
     **resampling.OPERATORS,
     **recurrent.OPERATORS,
     **random.OPERATORS,

@@ -1,0 +1,85 @@
+"""What the broker remembers of agents and players stays bounded, and lasts through a pause."""
+
+import gc
+import weakref
+
+import numpy as np
+
+from policy_broker.sessions import roster
+from policy_broker.sessions.agents import MAX_REMEMBERED_AGENTS
+from policy_broker.sessions.conversation import Call
+from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
+from support.behaviors import ACTIONS, MEMORY, assert_same, episode, point
+from support.core import Core
+from support.playing import GOODBYE, record
+
+
+def test_short_episodes_with_new_ids_leave_nothing_behind(models):
+    core = Core(models)
+    player, template = core.join(MEMORY, ACTIONS[MEMORY]), record(0, point(0))
+    for first in range(0, 100_000, 5000):
+        ids = range(first, first + 5000)
+        for done in (False, True):
+            records = [unity.AgentInfoProto(id=agent, done=done, observations=template.observations) for agent in ids]
+            core.call(player.call_for(*records))
+    assert (core.metric("episodes_total"), core.metric("agents")) == (100_000, 0)
+    session = weakref.ref(core.broker.roster.get(player.peer).sessions[MEMORY])
+    gc.disable()
+    try:
+        core.call(Call(GOODBYE, player.peer))
+        assert session() is None
+    finally:
+        gc.enable()
+
+
+def test_agents_that_leave_without_a_word_are_forgotten_before_one_that_plays(models):
+    core = Core(models)
+    player, template = core.join(MEMORY, ACTIONS[MEMORY]), record(0, point(0))
+    actions = []
+    for first in range(1, MAX_REMEMBERED_AGENTS + 20_000, 20_000):
+        ghosts = [
+            unity.AgentInfoProto(id=agent, observations=template.observations) for agent in range(first, first + 20_000)
+        ]
+        actions.append(player.decide(template, *ghosts)[0])
+        assert core.metric("agents") <= MAX_REMEMBERED_AGENTS
+    assert core.metric("memory_resets_total", reason="forgotten") > 0
+    assert_same(actions, episode(models / "Memory.onnx", *[point(0)] * len(actions)))
+
+
+def test_a_paused_editor_leaves_the_gauge_resumes_with_its_memory_and_is_forgotten_in_the_end(models):
+    core = Core(models)
+    player = core.join(MEMORY, ACTIONS[MEMORY])
+
+    def pause(seconds):
+        known = core.broker.roster.get(player.peer)
+        known.last_heard -= seconds
+        known.seen_open -= seconds
+        core.broker.sweep_players(lambda: {player.peer})
+
+    actions = player.decide(record(0, point(0)))
+    pause(roster.FORGOTTEN_SECONDS - 60)
+    assert core.metric("players") == 0
+    actions += player.decide(record(0, point(1)))
+    assert core.metric("players") == 1
+    assert_same(actions, episode(models / "Memory.onnx", point(0), point(1)))
+    pause(roster.FORGOTTEN_SECONDS + 1)
+    assert core.broker.status()["players"] == []
+
+
+def test_a_long_pause_is_checked_ever_less_often_and_a_crash_after_it_is_noticed_as_soon_as_ever(models, monkeypatch):
+    core = Core(models)
+    player = core.join(MEMORY, ACTIONS[MEMORY])
+    known, looks = core.broker.roster.get(player.peer), []
+    start = known.last_heard
+
+    def sweep(second, open_peers):
+        monkeypatch.setattr(roster, "monotonic", lambda: start + second)
+        core.broker.sweep_players(lambda: looks.append(second) or open_peers)
+
+    for second in range(300):
+        sweep(second + 0.1, {player.peer})
+    assert [int(second) for second in looks[:4]] == [2, 5, 11, 23]
+    assert np.diff(looks).max() <= roster.LONGEST_TRUST_SECONDS + 1.01
+    known.last_heard = start + 300
+    sweep(302.1, set())
+    assert core.metric("players_left_total", reason="vanished") == 1
