@@ -102,6 +102,7 @@ class Worker:
 
     def _repeat(self, name: str, seconds: float, chore: Callable[[], None], share: float = math.inf) -> None:
         """It pauses for longer than `seconds` if it would otherwise take more than `share` of a core."""
+
         def loop() -> None:
             used = 0.0
             while not self._stopping.wait(max(seconds, used / share)):

@@ -51,6 +51,13 @@ def test_minari_can_copy_the_dataset_with_its_own_writer(tmp_path, monkeypatch):
     assert sum(map(len, both)) == 100
 
 
+def test_a_tilde_that_the_shell_left_is_the_home_folder(recording, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    home = dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
+    assert run_cli("dataset", recording, "--behavior", BEHAVIOR, "--minari=~/ball-v0", env=home).returncode == 0
+    assert [path.name for path in tmp_path.iterdir() if not path.name.startswith(".")] == ["ball-v0"]
+
+
 def test_a_wrong_behavior(recording, tmp_path):
     result = run_cli("dataset", recording, "--behavior", "synthetic\x1b", "--minari", tmp_path / "out")
     assert only_line(result).endswith("has no behavior named 'synthetic\\x1b'; it has 'Synthetic'.")

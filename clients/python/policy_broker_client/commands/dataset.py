@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +41,8 @@ def dataset(
         signal.signal(number, stop)
     console = Console(stderr=True)
     warnings.showwarning = lambda message, *_: console.out(printable(f"warning: {message}"), highlight=False)
+    # A shell leaves the ~ of --minari=~/x alone, and that would make a folder named ~.
+    minari = Path(os.path.expanduser(minari))  # noqa: PTH111 (never raises)
     source = Recording(recording)
     size = source.size(behavior, variant)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
