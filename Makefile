@@ -30,7 +30,7 @@ policies: $(RUNTIME) ## Train the bundled policies again with mlagents-learn
 fuzz: $(TOOLS) ## Run the property tests for far longer
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest --timeout 0 -k fuzz $(ARGS)
 
-soak: $(TOOLS) ## Ten minutes of churn, with every action of one player checked
+soak: $(TOOLS) ## Ten minutes of churn, with every action of four players checked
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
 bench: $(TOOLS) ## Compare with mlagents_envs and ONNX Runtime; MODELS=path times your own

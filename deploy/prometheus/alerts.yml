@@ -27,7 +27,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} refused a model file. See policy-broker status."
+          summary: "{{ $labels.instance }} has a model that is refused or absent. See policy-broker status."
 
       # Unity's default physics step is 20 ms, and the game waits for each reply.
       - alert: PolicyBrokerSlowSteps

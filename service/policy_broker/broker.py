@@ -1,7 +1,7 @@
 """The core of one worker, with no network in it: bytes and arrays in, bytes and arrays out."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from random import Random
 from typing import Any
 
@@ -41,10 +41,6 @@ class Broker:
     def refresh_models(self, loader: Loader) -> None:
         self.catalog.refresh(loader)
         self.metrics.forget_retired_models(self.catalog.models_in_use())
-
-    def sweep_players(self, open_peers: Callable[[], Collection[str]]) -> None:
-        self.roster.sweep(open_peers)
-        self.roster.tidy()
 
     def behaviors(self) -> Mapping[str, Sequence[LoadedModel]]:
         return self.catalog.behaviors()

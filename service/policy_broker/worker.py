@@ -23,6 +23,7 @@ MODEL_POLL_SECONDS = 0.5
 SWEEP_SECONDS = 1.0
 # A sweep costs more the more connections there are, and must not reach the slowest 1% of steps.
 SWEEP_SHARE = 0.005
+LONGEST_PAUSE_SECONDS = 10
 # More than the calls in flight hold. At Python's 700, collections take 7% of a busy worker and free next to nothing.
 YOUNG_OBJECTS = 10_000
 
@@ -66,7 +67,8 @@ class Worker:
 
         self._repeat("models", MODEL_POLL_SECONDS, refresh_models)
         self._repeat("placement", SWEEP_SECONDS, placement.review)
-        self._repeat("players", SWEEP_SECONDS, partial(self._broker.sweep_players, open_peers), SWEEP_SHARE)
+        self._repeat("old-models", SWEEP_SECONDS, self._broker.roster.tidy)
+        self._repeat("players", SWEEP_SECONDS, partial(self._broker.roster.sweep, open_peers), SWEEP_SHARE)
         self._server.open()
         self.ready = True
 
@@ -105,7 +107,7 @@ class Worker:
 
         def loop() -> None:
             used = 0.0
-            while not self._stopping.wait(max(seconds, used / share)):
+            while not self._stopping.wait(max(seconds, min(used / share, LONGEST_PAUSE_SECONDS))):
                 started = time.thread_time()
                 try:
                     chore()

@@ -81,7 +81,7 @@ tests:
         eval_time: 1m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: a refused a model file. See policy-broker status.}
+            exp_annotations: {summary: a has a model that is refused or absent. See policy-broker status.}
       - {<<: *refused, eval_time: 19m}
       - {alertname: PolicyBrokerModelLoadFailed, eval_time: 20m}
 

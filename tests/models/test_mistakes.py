@@ -79,6 +79,20 @@ def test_an_idle_agent_is_told_which_folder_was_searched(models, run):
     assert "give --models" in play(Core(None))
 
 
+def test_a_near_key_does_not_hide_the_missing_file(models, run):
+    detail = play(Core(models, behaviors={"Agent1": {"model": run / "Roller.onnx"}}), "Agent2")
+    assert "add 'Agent2.onnx'" in detail
+    assert "the key 'Agent1'" in detail
+
+
+def test_a_refused_file_that_is_then_deleted_is_called_missing(models):
+    (lone := models / "lone.onnx").write_text("broken")
+    core = Core(None, behaviors={"Ball": {"model": lone}})
+    lone.unlink()
+    core.notice_files()
+    assert "'lone.onnx' is missing" in play(core)
+
+
 def test_a_broken_link_stands_refused_while_its_target_is_away(models, run):
     (models / "Linked.onnx").symlink_to(run / "Roller.onnx")
     core = Core(models)

@@ -1,6 +1,7 @@
 """Models change under live players."""
 
 import os
+import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 from policy_broker.analytics.metrics import RETIRED_MODELS_KEPT
+from policy_broker.models.lowering.files import ModelFiles
 from support.behaviors import ACTIONS, BALL, MEMORY, assert_same, episode, point, write_ball, write_memory
 from support.broker import RunningBroker, eventually
 from support.core import Core
@@ -54,10 +56,10 @@ def test_each_agent_moves_at_its_own_episode_boundary_and_the_old_model_is_freed
     core.notice_files()
     actions = player.decide(record(0, B, done=True, reward=1), record(0, B), record(1, B))
     assert_same(actions, [episode(new, B)[0], episode(old, A, B)[1]])
-    core.broker.sweep_players(set)
+    core.broker.roster.tidy()
     assert old_model() is not None
     player.decide(record(0, B, done=True, reward=5), record(1, B, done=True, reward=2))
-    core.broker.sweep_players(set)
+    core.broker.roster.tidy()
     assert old_model() is None
     returns = [s.value for f in core.broker.collect() for s in f.samples if s.name.endswith("episode_return_sum")]
     assert returns == [3, 5]
@@ -72,7 +74,7 @@ def test_an_endless_episode_moves_after_the_grace_period_with_fresh_memory(serve
     player.decide(record(0, A))
     publish(new, served / "Memory.onnx")
     core.notice_files()
-    core.broker.sweep_players(set)
+    core.broker.roster.tidy()
     assert_same(player.decide(record(0, B)), episode(new, B))
     player.decide(record(0, B, done=True))
     assert core.metric("memory_resets_total", reason="model_changed") == 1
@@ -86,7 +88,7 @@ def test_touching_a_file_keeps_every_memory(served, versions):
     actions = player.decide(record(0, A))
     os.utime(served / "Memory.onnx", (1, 1))
     core.notice_files()
-    core.broker.sweep_players(set)
+    core.broker.roster.tidy()
     assert_same(actions + player.decide(record(0, B)), episode(versions[0], A, B))
 
 
@@ -136,7 +138,7 @@ def test_a_model_for_another_build_serves_that_build_and_displaces_nothing(serve
     before = player.decide(record(0, A))
     write_ball(served / "Ball.onnx", size=5)
     core.notice_files()
-    core.broker.sweep_players(set)
+    core.broker.roster.tidy()
     assert player.decide(record(0, A, done=True), record(0, A)) == before
     (why,) = player.status()["rejected_models"].values()
     assert "obs_0" in why
@@ -280,6 +282,31 @@ def test_a_renamed_model_follows_the_side_file_that_its_graph_names(served, vers
         assert_same(core.join(MEMORY, ACTIONS[MEMORY]).decide(record(0, A)), episode(version, A))
         names.add(core.broker.status()["models"][0]["model"])
     assert len(names) == 2
+
+
+@pytest.mark.parametrize("replaced", ["Memory.onnx", "Memory.onnx.data"])
+def test_a_file_that_is_replaced_during_a_load_is_not_served_but_read_again(served, versions, monkeypatch, replaced):
+    def export(version):
+        (folder := version.with_suffix("")).mkdir(exist_ok=True)
+        options = {"save_as_external_data": True, "location": "Memory.onnx.data", "size_threshold": 0}
+        onnx.save(onnx.load(version), folder / "Memory.onnx", **options)
+        return folder
+
+    def read_then_replace(*arguments):
+        monkeypatch.undo()
+        content = ModelFiles.read_weights(*arguments)
+        (new / replaced).replace(served / replaced)
+        return content
+
+    old, new = map(export, versions)
+    shutil.copytree(old, served, dirs_exist_ok=True)
+    monkeypatch.setattr(ModelFiles, "read_weights", read_then_replace)
+    core = Core(served)
+    assert not core.broker.behaviors()
+    assert "changed while it was being read" in core.broker.status()["refused_models"][0]["reason"]
+    core.notice_files()
+    weights = versions[replaced.endswith(".data")]
+    assert_same(core.join(MEMORY, ACTIONS[MEMORY]).decide(record(0, A)), episode(weights, A))
 
 
 def test_a_file_that_cannot_be_read_for_a_while_is_tried_again(served, monkeypatch):

@@ -54,7 +54,7 @@ def test_a_paused_editor_leaves_the_gauge_resumes_with_its_memory_and_is_forgott
         known = core.broker.roster.get(player.peer)
         known.last_heard -= seconds
         known.seen_open -= seconds
-        core.broker.sweep_players(lambda: {player.peer})
+        core.broker.roster.sweep(lambda: {player.peer})
 
     actions = player.decide(record(0, point(0)))
     pause(roster.FORGOTTEN_SECONDS - 60)
@@ -74,7 +74,7 @@ def test_a_long_pause_is_checked_ever_less_often_and_a_crash_after_it_is_noticed
 
     def sweep(second, open_peers):
         monkeypatch.setattr(roster, "monotonic", lambda: start + second)
-        core.broker.sweep_players(lambda: looks.append(second) or open_peers)
+        core.broker.roster.sweep(lambda: looks.append(second) or open_peers)
 
     for second in range(300):
         sweep(second + 0.1, {player.peer})

@@ -73,6 +73,7 @@ FAR_PAST_A_LIMIT = {
     "behaviors in a player: introduced": lambda: swollen(nested(b"", 5), *OUTPUT, 2),
     "behaviors in a player: uncounted": lambda: swollen(nested(b"", 5), *OUTPUT, 2, size=UNCOUNTED_BYTES - 1000),
     "protobuf fields: a shape": lambda: swollen(b"\1", *OBSERVATION, 1),
+    "protobuf fields: compression types": lambda: swollen(b"\1", *OBSERVATION, 2),
     "protobuf fields: a channel mapping": lambda: swollen(b"\1", *OBSERVATION, 5),
     "protobuf fields: branches": lambda: swollen(b"\1", *OUTPUT, 2, 5, 9, 3),
     "protobuf fields: blocks of floats": lambda: swollen(nested(b"", 1), *OBSERVATION, 4),

@@ -149,6 +149,16 @@ def test_compression_can_change_between_steps():
         np.testing.assert_allclose(observed.tensors[0][0], image, atol=1e-7)
 
 
+def test_a_plain_camera_is_read_by_columns_from_its_second_step(monkeypatch):
+    decoder, image = ObservationDecoder((4, 1, 0)), picture(3, 4, 5)
+    records = [record(agent, [agent], png_image(image)) for agent in range(2)]
+    decode(decoder, records)
+    monkeypatch.delattr("policy_broker_client.wire.observations.Observation")
+    (observed,) = decode(decoder, records)
+    assert observed.vectors.tolist() == [[0], [1]]
+    np.testing.assert_allclose(observed.tensors, [[image, image]], atol=1e-7)
+
+
 def test_two_cameras_of_one_size_keep_their_places_when_their_compression_is_swapped():
     decoder, left, right = ObservationDecoder((4, 1, 0)), picture(3, 4, 5), picture(3, 4, 5, seed=1)
     for sensors in (png_image(left), right), (left, png_image(right)):

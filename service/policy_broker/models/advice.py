@@ -1,5 +1,6 @@
 """Says why a behavior has no model, and which of the settings under `behaviors` have no effect."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -45,22 +46,28 @@ class Advice:
 
     def remedy(self, behavior: str, team: int | None) -> str:
         """For a behavior that has no file."""
+        vacancies = [self._explain_vacancy(path, behavior) for path in self._sources.split(behavior, team)]
+        remedy = "; ".join(vacancies) or "set `models`, or give it a `model` under `behaviors`"
         unused = {key for _, key in self._sources.configured} - self._asked.copy()
         if behavior not in self._sources.keys and (key := closest(behavior, unused, _MISSPELLING_CUTOFF)):
-            return _explain_misspelling(key, behavior)
-        if split := self._sources.split(behavior, team):
-            return "; ".join(self._explain_vacancy(path, behavior) for path in split)
-        return "set `models`, or give it a `model` under `behaviors`"
+            return f"{remedy}. Or, if the key {key!r} under `behaviors` is meant for it, spell that exactly"
+        return remedy
 
     def _doubtful_keys(self) -> Iterator[Finding]:
         """A key is in doubt while nobody has asked for it, and the default folder has no model of its name."""
         asked, keys, default = self._asked.copy(), self._sources.keys, self._sources.default
         for key in keys - asked - set(self.held.get(default, ()) if default else ()):
             if name := closest(key, asked - keys, _MISSPELLING_CUTOFF):
-                yield f"behaviors.{key}", _explain_misspelling(key, name)
+                reason = (
+                    f"the key {key!r} under `behaviors` does not apply to {name!r}, since names must match exactly. "
+                    f"Rename it, or add `{name!r}: {{}}` if they are two behaviors"
+                )
+                yield f"behaviors.{key}", reason
 
     def _explain_vacancy(self, source: Path, behavior: str) -> str:
         """Names the folder without its path, as /status does every file."""
+        if not os.path.isdir(source):  # noqa: PTH112 (never raises)
+            return f"{source.absolute().name!r} is missing"
         held = self.held.get(source, [])
         if behavior in held:
             return "its file has not been loaded yet"
@@ -71,10 +78,3 @@ class Advice:
         if source == BUNDLED_POLICIES:
             return f"give --models, without which there are only the bundled {contents}{hint}"
         return f"add {behavior + '.onnx'!r} to the folder {source.absolute().name!r}, which holds {contents}{hint}"
-
-
-def _explain_misspelling(key: str, behavior: str) -> str:
-    return (
-        f"the key {key!r} under `behaviors` does not apply to {behavior!r}, since names must match exactly. "
-        f"Rename it, or add `{behavior!r}: {{}}` if they are two behaviors"
-    )

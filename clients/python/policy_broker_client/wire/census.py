@@ -18,7 +18,7 @@ UNCOUNTED_BYTES = 2 * limits.MAX_FIELDS_PER_REQUEST
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_INTEGERS = {FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64}
+_INTEGERS = {FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64, FieldDescriptor.TYPE_ENUM}
 _BEHAVIORS = "behaviors in a player", limits.MAX_BEHAVIORS_PER_PLAYER
 _OWN_LIMITS = {
     f"{unity_pb2.DESCRIPTOR.package}.{field}": limit

@@ -1,6 +1,7 @@
 """The bytes of one model: its file, and the side files that its graph names. Every read of a load goes through here."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
@@ -18,6 +19,7 @@ class ModelFiles:
         self.path = path
         # Those asked for so far, even if missing. A model that is renamed still names its old side file.
         self.side_files: set[Path] = set()
+        self._versions: dict[Path, tuple[int, int, int]] = {}
         self._hash = hashlib.sha256()
 
     @property
@@ -53,6 +55,11 @@ class ModelFiles:
         with path.open("rb") as file:
             file.seek(offset)
             content = file.read(size)
+            status = os.fstat(file.fileno())
+        # A side file is read a weight at a time, and must not give some of one model and some of the next.
+        version = status.st_ino, status.st_mtime_ns, status.st_size
+        if self._versions.setdefault(path, version) != version:
+            raise UnreadableModelError(f"{path.name} changed while it was being read")
         self._hash.update(content)
         return content
 
