@@ -48,7 +48,7 @@ def broker(tmp_path_factory, credentials):
     with RunningBroker("--models", models, config=credentials[0]) as running:
         assert running.status()["refused_models"] == []
         yield running
-        assert "call_failed" not in running.log
+        assert "level=error" not in running.log
 
 
 @pytest.fixture(scope="package")
