@@ -263,15 +263,15 @@ def test_a_running_broker_notices_a_first_model_and_a_kubernetes_style_update(se
         eventually(lambda: plays(versions[1]))
 
 
-def test_a_renamed_model_follows_the_side_file_that_its_graph_names(served, versions, tmp_path):
-    def export(version):
-        folder = tmp_path / version.stem
-        folder.mkdir()
-        options = {"save_as_external_data": True, "location": "run.onnx.data", "size_threshold": 0}
-        onnx.save(onnx.load(version), folder / "run.onnx", **options)
-        return folder
+def with_side_file(version, name):
+    """Returns a new folder that holds the model under this name, and its weights in `<name>.data`."""
+    (folder := version.with_suffix("")).mkdir(exist_ok=True)
+    onnx.save(onnx.load(version), folder / name, save_as_external_data=True, location=f"{name}.data", size_threshold=0)
+    return folder
 
-    old, new = map(export, versions)
+
+def test_a_renamed_model_follows_the_side_file_that_its_graph_names(served, versions):
+    old, new = (with_side_file(version, "run.onnx") for version in versions)
     publish(old / "run.onnx", served / "Memory.onnx")
     core = Core(served)
     assert "run.onnx.data" in core.broker.status()["refused_models"][0]["reason"]
@@ -286,19 +286,13 @@ def test_a_renamed_model_follows_the_side_file_that_its_graph_names(served, vers
 
 @pytest.mark.parametrize("replaced", ["Memory.onnx", "Memory.onnx.data"])
 def test_a_file_that_is_replaced_during_a_load_is_not_served_but_read_again(served, versions, monkeypatch, replaced):
-    def export(version):
-        (folder := version.with_suffix("")).mkdir(exist_ok=True)
-        options = {"save_as_external_data": True, "location": "Memory.onnx.data", "size_threshold": 0}
-        onnx.save(onnx.load(version), folder / "Memory.onnx", **options)
-        return folder
-
     def read_then_replace(*arguments):
         monkeypatch.undo()
         content = ModelFiles.read_weights(*arguments)
         (new / replaced).replace(served / replaced)
         return content
 
-    old, new = map(export, versions)
+    old, new = (with_side_file(version, "Memory.onnx") for version in versions)
     shutil.copytree(old, served, dirs_exist_ok=True)
     monkeypatch.setattr(ModelFiles, "read_weights", read_then_replace)
     core = Core(served)

@@ -1,6 +1,5 @@
 """Says why a behavior has no model, and which of the settings under `behaviors` have no effect."""
 
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -20,8 +19,8 @@ Finding = tuple[str, str]
 
 class Advice:
     def __init__(self, sources: Sources) -> None:
-        # The behaviors that each source holds, wanted or not.
-        self.held: dict[Path, list[str]] = {}
+        # The behaviors that each source holds, wanted or not. None for one that is no folder.
+        self.held: dict[Path, list[str] | None] = {}
         self.vacant_paths: set[Finding] = set()
         # Only a suspicion: Agent1 may be a behavior that has yet to play beside Agent2.
         self.doubtful_keys: set[Finding] = set()
@@ -56,7 +55,7 @@ class Advice:
     def _doubtful_keys(self) -> Iterator[Finding]:
         """A key is in doubt while nobody has asked for it, and the default folder has no model of its name."""
         asked, keys, default = self._asked.copy(), self._sources.keys, self._sources.default
-        for key in keys - asked - set(self.held.get(default, ()) if default else ()):
+        for key in keys - asked - set((self.held.get(default) if default else None) or ()):
             if name := closest(key, asked - keys, _MISSPELLING_CUTOFF):
                 reason = (
                     f"the key {key!r} under `behaviors` does not apply to {name!r}, since names must match exactly. "
@@ -66,9 +65,8 @@ class Advice:
 
     def _explain_vacancy(self, source: Path, behavior: str) -> str:
         """Names the folder without its path, as /status does every file."""
-        if not os.path.isdir(source):  # noqa: PTH112 (never raises)
+        if (held := self.held.get(source)) is None:
             return f"{source.absolute().name!r} is missing"
-        held = self.held.get(source, [])
         if behavior in held:
             return "its file has not been loaded yet"
         listed = ", ".join(map(repr, held[:_MOST_LISTED_NAMES])) + (" and more" if held[_MOST_LISTED_NAMES:] else "")

@@ -38,7 +38,7 @@ class Catalog:
     def refresh(self, loader: Loader, *, settle: bool = True) -> None:
         for source, wanted in self._sources.watched.items():
             found = discover(source, self._side_files)
-            held = sorted(name for name, files in found.items() if files and name != ANY_BEHAVIOR)
+            held = None if ANY_BEHAVIOR in found else sorted(name for name, files in found.items() if files)
             if held != self._advice.held.get(source):  # idle lanes quote it
                 self._advice.held[source] = held
                 self.generation += 1

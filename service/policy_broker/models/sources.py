@@ -21,12 +21,11 @@ class Sources:
             for path in split
         ]
         self.default = settings.models or (None if self.configured else BUNDLED_POLICIES)
+        named: dict[Path, set[str]] = {}
+        for path, name in self.configured:
+            named.setdefault(path, set()).add(name)
         # Each file or folder, with the behaviors wanted from it, or None for all.
-        self.watched: dict[Path, set[str] | None] = {
-            path: {name for same, name in self.configured if same == path} for path, _ in self.configured
-        }
-        if self.default:
-            self.watched[self.default] = None
+        self.watched: dict[Path, set[str] | None] = {**named, self.default: None} if self.default else {**named}
         for path in self.watched:
             if not path.exists():
                 raise UserError(explain_missing(path, "Name a model file, or a folder that holds models."))

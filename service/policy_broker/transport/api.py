@@ -1,6 +1,6 @@
 """The broker's own API (protos/policy_broker/v1): Act, ListBehaviors and ReportTraining."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -122,10 +122,12 @@ def _outputs(decisions: Decisions) -> dict[str, Array]:
 
 
 def _list_behaviors(broker: Broker, request: api.ListBehaviorsRequest) -> api.ListBehaviorsResponse:
-    behaviors = broker.behaviors()
+    behaviors: Mapping[str, Sequence[LoadedModel]]
     if request.HasField("behavior"):
         _check_behavior_name("behavior", request.behavior)
         behaviors = {request.behavior: [broker.acting_model(request.behavior)]}
+    else:
+        behaviors = broker.behaviors()
     return api.ListBehaviorsResponse(
         behaviors=[api.Behavior(name=name, models=map(_describe, models)) for name, models in sorted(behaviors.items())]
     )
