@@ -10,7 +10,7 @@ from benchmarks import ROOT
 from benchmarks.observations import corpus
 from benchmarks.scene import Scene, read_scene
 from benchmarks.stand_ins import write_stand_in
-from policy_broker.models.discovery import discover
+from policy_broker.repository.discovery import discover
 from policy_broker_client.errors import UserError
 
 # Unity's example scenes, with their numbers of agents. Of these, only GridWorld masks actions.

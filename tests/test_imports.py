@@ -8,17 +8,17 @@ import pytest
 ROOT = Path(__file__).parents[1]
 CLIENT, SERVER = ROOT / "clients/python/policy_broker_client", ROOT / "service/policy_broker"
 NEVER = ["mlagents", "mlagents_envs", "onnxruntime"]
-OUTER = ["grpc", "policy_broker.transport", "policy_broker.broker", "policy_broker.worker"]
+OUTER = ["grpc", "policy_broker.transport", "policy_broker.broker", "policy_broker.process.worker"]
 FORBIDDEN = {
     CLIENT: [*NEVER, "policy_broker"],
     CLIENT / "wire": ["grpc", "torch"],
     SERVER: NEVER,
     SERVER / "transport": ["torch"],
     SERVER / "sessions": [*OUTER, "torch", "policy_broker.recording"],
-    SERVER / "analytics": [*OUTER, "torch", "policy_broker.sessions"],
+    SERVER / "telemetry": [*OUTER, "torch", "policy_broker.sessions"],
     SERVER / "recording": [*OUTER, "torch"],
-    SERVER / "models": [*OUTER, "policy_broker.sessions"],
-    SERVER / "inference": [*OUTER, "policy_broker.sessions", "policy_broker.analytics"],
+    SERVER / "repository": [*OUTER, "policy_broker.sessions"],
+    SERVER / "inference": [*OUTER, "policy_broker.sessions", "policy_broker.telemetry"],
 }
 
 

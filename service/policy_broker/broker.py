@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client.metrics_core import Metric
 
-from policy_broker.analytics.events import Analytics
-from policy_broker.analytics.metrics import Metrics
+from policy_broker.config.settings import Settings
 from policy_broker.errors import UnknownBehaviorError
 from policy_broker.inference.batch import Decisions
-from policy_broker.models.catalog import Catalog, Loader
-from policy_broker.models.loaded import LoadedModel
+from policy_broker.repository.catalog import Catalog, Loader
+from policy_broker.repository.loaded import LoadedModel
 from policy_broker.sessions.context import Context
 from policy_broker.sessions.conversation import Conversations
 from policy_broker.sessions.roster import Roster
 from policy_broker.sessions.turn import Recorder
-from policy_broker.settings import Settings
+from policy_broker.telemetry.events import Analytics
+from policy_broker.telemetry.metrics import Metrics
 from policy_broker_client.version import __version__
 
 
@@ -63,7 +63,7 @@ class Broker:
         extras: frozenset[str] = frozenset(),
         deterministic: bool | None = None,
     ) -> tuple[str, Decisions]:
-        """Returns the model's name and what it decided. Raises UnknownBehaviorError or MisfitError."""
+        """Returns the model's name and what it decided. Raises UnknownBehaviorError or SpecMismatchError."""
         model = self.acting_model(behavior)
         spec, batch = model.model.read_tensors(tensors)
         if deterministic is None:

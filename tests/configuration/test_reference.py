@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from policy_broker.commands.serve import serve
-from policy_broker.configuration import load_settings
-from policy_broker.settings import BehaviorSettings, EngineSettings, Settings
+from policy_broker.cli.serve import serve
+from policy_broker.config.layers import load_settings
+from policy_broker.config.settings import BehaviorSettings, EngineSettings, Settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from policy_broker.settings import BUNDLED_POLICIES
+from policy_broker.config.settings import BUNDLED_POLICIES
 from policy_broker.transport.access import check_exposure
 from policy_broker_client.errors import UserError
 

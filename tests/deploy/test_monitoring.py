@@ -13,9 +13,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from policy_broker.analytics.metrics import Metrics
-from policy_broker.analytics.session_report import Fallback
-from policy_broker.settings import BUNDLED_POLICIES
+from policy_broker.config.settings import BUNDLED_POLICIES
+from policy_broker.telemetry.metrics import Metrics
+from policy_broker.telemetry.session_report import Fallback
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.wire.side_channels import Aggregation
 from support.broker import COMMAND, RunningBroker, environment, eventually, free_port

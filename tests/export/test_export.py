@@ -19,7 +19,7 @@ from tianshou.utils.net.common import Net
 from torch import nn
 
 from export.zoo import CHOICE, LOPSIDED, VECTOR, Wanderer, pixels, tianshou_forward
-from policy_broker.models.loading import load_model
+from policy_broker.compiler.loading import load_model
 from policy_broker_client.export import ExportError, export_policy
 from policy_broker_client.export.normalization import Normalization
 from policy_broker_client.export.observations import Observer

@@ -1,6 +1,6 @@
 import pytest
 
-from policy_broker.models.loading import load_model, prepare_torch
+from policy_broker.compiler.loading import load_model, prepare_torch
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from policy_broker.compiler.loading import load_model
 from policy_broker.inference.interface import ModelRefusedError
-from policy_broker.models.loading import load_model
 from policy_broker_client.spec import ActionSpec
 from support.policies import bind, make_batch, random_masks
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from policy_broker.inference.interface import MisfitError
+from policy_broker.inference.interface import SpecMismatchError
 from policy_broker_client.spec import ActionSpec, BehaviorSpec
 from support.graphs import Graph, mlp
 from support.policies import make_batch, random_observations
@@ -68,7 +68,7 @@ def test_each_input_gets_its_sensor(inputs, sensors, order, load):
     ],
 )
 def test_a_misfit_names_the_tensor_and_both_shapes(inputs, sensors, message, load):
-    with pytest.raises(MisfitError) as raised:
+    with pytest.raises(SpecMismatchError) as raised:
         bind(load(echo(**inputs)), *sensors)
     assert message in str(raised.value)
 
@@ -79,7 +79,7 @@ def test_a_misfit_names_the_tensor_and_both_shapes(inputs, sensors, message, loa
     [(ActionSpec(1, (3, 2)), "continuous"), (ActionSpec(2, (2, 3)), "discrete"), (ActionSpec(2), "discrete")],
 )
 def test_other_actions_are_a_misfit(version, actions, tensor, load):
-    with pytest.raises(MisfitError) as raised:
+    with pytest.raises(SpecMismatchError) as raised:
         bind(load(mlp(branches=(3, 2), version=version)), (8,), actions=actions)
     expected = f"{tensor}_actions: the model gives 2 continuous and branches [3, 2], but the behavior takes {actions}"
     assert str(raised.value) == expected
@@ -94,7 +94,7 @@ def test_callers_whose_batches_can_be_joined_share_a_policy(load):
 
 
 def test_an_unknown_extra_is_a_misfit(load):
-    with pytest.raises(MisfitError, match=r"'q_value'.*offers \['log_prob', 'mean', 'std'\]"):
+    with pytest.raises(SpecMismatchError, match=r"'q_value'.*offers \['log_prob', 'mean', 'std'\]"):
         bind(load(mlp()), (8,), extras=frozenset({"q_value"}))
 
 
@@ -112,7 +112,7 @@ def test_an_unknown_extra_is_a_misfit(load):
     ],
 )
 def test_named_tensors_that_do_not_fit(tensors, message, load):
-    with pytest.raises(MisfitError) as raised:
+    with pytest.raises(SpecMismatchError) as raised:
         load(mlp(branches=(3,), memory=4)).read_tensors(tensors)
     assert message in str(raised.value)
 

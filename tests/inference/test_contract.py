@@ -5,9 +5,9 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from policy_broker.compiler.loading import load_model
 from policy_broker.inference.batch import Fault
-from policy_broker.inference.interface import MisfitError
-from policy_broker.models.loading import load_model
+from policy_broker.inference.interface import SpecMismatchError
 from policy_broker_client.spec import ActionSpec, BehaviorSpec
 from support.graphs import Graph, mlp
 from support.oracle import Oracle
@@ -192,9 +192,9 @@ def test_log_probabilities_that_hide_their_branches_take_them_from_the_player(lo
     assert model.facts.actions == ActionSpec(0, (4,))
     policy = model.bind(BehaviorSpec(((4,),), ActionSpec(0, (2, 2))), deterministic=True)
     assert policy.run(make_batch([np.array([[0, 1, 3, 2]], np.float32)])).discrete.tolist() == [[1, 0]]
-    with pytest.raises(MisfitError, match="how its 4 actions divide into branches"):
+    with pytest.raises(SpecMismatchError, match="how its 4 actions divide into branches"):
         bind(model)
-    with pytest.raises(MisfitError, match=r"branches \[4\], but the behavior takes branches \[2, 3\]"):
+    with pytest.raises(SpecMismatchError, match=r"branches \[4\], but the behavior takes branches \[2, 3\]"):
         model.bind(BehaviorSpec(((4,),), ActionSpec(0, (2, 3))), deterministic=True)
 
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 from scipy import special, stats
 
+from policy_broker.compiler.loading import load_model
+from policy_broker.compiler.lower import lower
+from policy_broker.compiler.model_files import ModelFiles
+from policy_broker.compiler.probing import keeps_rows_apart
+from policy_broker.compiler.reading import OnnxSource
 from policy_broker.inference.interface import ModelRefusedError
-from policy_broker.inference.probing import keeps_rows_apart
-from policy_broker.models.loading import load_model
-from policy_broker.models.lowering.files import ModelFiles
-from policy_broker.models.lowering.lower import lower
-from policy_broker.models.lowering.reading import OnnxSource
 from policy_broker_client.spec import ActionSpec, BehaviorSpec
 from support.oracle import Oracle, open_session
 from support.policies import assert_agrees, fresh_memory, make_batch, random_masks, random_observations

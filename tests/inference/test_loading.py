@@ -10,9 +10,9 @@ import onnx
 import pytest
 import torch
 
+from policy_broker.compiler.graph_limits import MAX_MODEL_BYTES, MAX_NODES
+from policy_broker.compiler.loading import load_model, prepare_torch
 from policy_broker.inference.interface import ModelRefusedError
-from policy_broker.models.loading import load_model, prepare_torch
-from policy_broker.models.lowering.limits import MAX_MODEL_BYTES, MAX_NODES
 from policy_broker_client.errors import UserError
 from support.graphs import Graph, mlp, write_mlp
 from support.oracle import Oracle
@@ -166,7 +166,7 @@ def test_a_build_of_torch_without_onednn_serves_too(tmp_path, monkeypatch):
 def test_serving_imports_no_compiler(tmp_path):
     script = """
 import sys, pathlib
-from policy_broker.models.loading import load_model
+from policy_broker.compiler.loading import load_model
 load_model(pathlib.Path(sys.argv[1]))
 print([name for name in ("sympy", "torch._dynamo", "onnxruntime") if name in sys.modules])
 """

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
+from policy_broker.compiler.loading import load_model
+from policy_broker.compiler.operators import ONNX_OPERATORS
 from policy_broker.inference.interface import ModelRefusedError
-from policy_broker.models.loading import load_model
-from policy_broker.models.lowering.operators import ONNX_OPERATORS
 from policy_broker_client.spec import BehaviorSpec
 from support.graphs import Graph, mlp
 from support.policies import assert_result_agrees, fresh_memory, make_batch, random_masks, random_observations

@@ -8,9 +8,9 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from scipy import stats
 
+from policy_broker.compiler import lower
+from policy_broker.compiler.operators import ONNX_OPERATORS
 from policy_broker.inference.interface import ModelRefusedError
-from policy_broker.models.lowering import lower
-from policy_broker.models.lowering.operators import ONNX_OPERATORS
 from support.graphs import Graph
 from support.oracle import open_session
 from support.policies import assert_result_agrees, bind, make_batch

@@ -6,11 +6,11 @@ import torch
 from torch import nn
 from torch.nn.functional import interpolate
 
-from policy_broker.inference.probing import keeps_rows_apart
-from policy_broker.models.loading import load_model
-from policy_broker.models.lowering.files import ModelFiles
-from policy_broker.models.lowering.lower import lower
-from policy_broker.models.lowering.reading import OnnxSource
+from policy_broker.compiler.loading import load_model
+from policy_broker.compiler.lower import lower
+from policy_broker.compiler.model_files import ModelFiles
+from policy_broker.compiler.probing import keeps_rows_apart
+from policy_broker.compiler.reading import OnnxSource
 from support.policies import bind, fresh_memory, make_batch, random_observations
 
 SENSORS = ((3, 12, 12), (4, 8), (6,))

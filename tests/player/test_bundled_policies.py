@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 import policy_broker
-from policy_broker_client.player.casts import SceneCast, step
+from policy_broker_client.player.agent_groups import SceneCast, step
 from policy_broker_client.player.communicator import Communicator
 from policy_broker_client.player.run import PlayOptions, play
 from policy_broker_client.player.scenes import Corridor

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from policy_broker_client.demo import read_demo
 from policy_broker_client.player import run
-from policy_broker_client.player.casts import Replay
+from policy_broker_client.player.agent_groups import Replay
 from policy_broker_client.player.link import PlayerError
 from policy_broker_client.player.scenes import Balance
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity

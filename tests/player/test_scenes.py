@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from policy_broker_client.player.casts import SceneCast, step
+from policy_broker_client.player.agent_groups import SceneCast, step
 from policy_broker_client.player.communicator import Communicator
 from policy_broker_client.player.scenes import SCENES, Balance, Corridor, MaskedGrid
 from policy_broker_client.player.scenes.corridor import FORWARD, LEFT

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from policy_broker.analytics.metrics import Metrics
 from policy_broker.broker import Broker
-from policy_broker.models.loading import load_model, prepare_torch
+from policy_broker.compiler.loading import load_model, prepare_torch
+from policy_broker.config.settings import Settings
 from policy_broker.recording.recorder import FolderRecorder
-from policy_broker.settings import Settings
+from policy_broker.telemetry.metrics import Metrics
 from support.broker import eventually
 from support.core import Core
 from support.playing import record

@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from policy_broker.recording import backlog, files, recorder
+from policy_broker.recording import backlog, recorder, writer
 from policy_broker_client.recordings import Recording
 from policy_broker_client.spec import ActionSpec
 from recording.game import Game, assert_only_true_stretches, found, in_order, played
@@ -23,9 +23,9 @@ def game(core):
 @pytest.fixture
 def disk_answers(monkeypatch):
     """While this event is clear, a write hangs."""
-    answers, append = threading.Event(), files.Files.append
+    answers, append = threading.Event(), writer.Files.append
     answers.set()
-    monkeypatch.setattr(files.Files, "append", lambda *arguments: answers.wait() and append(*arguments))
+    monkeypatch.setattr(writer.Files, "append", lambda *arguments: answers.wait() and append(*arguments))
     yield answers
     answers.set()
 
@@ -116,7 +116,7 @@ def test_the_folder_is_deleted_under_the_broker(core, folder, game):
 
 
 def test_episodes_run_across_files_but_not_across_a_missing_one(core, folder, game, monkeypatch):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1)
+    monkeypatch.setattr(writer, "MAX_FILE_BYTES", 1)
     for _ in range(3):
         game.play(5)
         core.flush()

@@ -1,8 +1,8 @@
 from prometheus_client import generate_latest
 
-from policy_broker.analytics.events import RECENT_DEPARTURES, RECENT_EVENTS_OF_A_KIND
-from policy_broker.analytics.merge import MergedMetrics, merge_status
-from policy_broker.analytics.metrics import MAX_SERIES_PER_METRIC, Metrics
+from policy_broker.telemetry.events import RECENT_DEPARTURES, RECENT_EVENTS_OF_A_KIND
+from policy_broker.telemetry.merge import MergedMetrics, merge_status
+from policy_broker.telemetry.metrics import MAX_SERIES_PER_METRIC, Metrics
 
 
 def report(merged, **workers):

@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from policy_broker.settings import Settings
-from policy_broker.transport.workers import Supervisor
+from policy_broker.config.settings import Settings
+from policy_broker.process.supervisor import Supervisor
 from policy_broker_client.errors import UserError
 from resilience.parts import Crowd, RunningRelay, frozen
 from support.behaviors import ACTIONS, BALL, point
@@ -97,10 +97,10 @@ def test_a_stuck_worker_neither_blocks_the_pages_nor_lowers_a_counter(broker):
 
 def test_a_worker_that_stays_stuck_is_replaced_and_an_idle_one_is_not(models, monkeypatch):
     supervisor = Supervisor(Settings(models=models, workers=2), ["127.0.0.1"], free_port())
-    monkeypatch.setattr("policy_broker.transport.workers.QUIET_SECONDS", 0.1)
+    monkeypatch.setattr("policy_broker.process.supervisor.QUIET_SECONDS", 0.1)
     try:
         supervisor.start()
-        monkeypatch.setattr("policy_broker.transport.workers.STUCK_SECONDS", 3)
+        monkeypatch.setattr("policy_broker.process.supervisor.STUCK_SECONDS", 3)
         stuck, idle = map(psutil.Process, workers(supervisor).values())
         stuck.suspend()
         eventually(lambda: has_ended(stuck))

@@ -7,8 +7,8 @@ import pytest
 from prometheus_client.exposition import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from policy_broker.analytics.metrics import MAX_SERIES_PER_METRIC, OVERFLOW
 from policy_broker.sessions.conversation import Call
+from policy_broker.telemetry.metrics import MAX_SERIES_PER_METRIC, OVERFLOW
 from policy_broker_client.player.observations import vector
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.wire.side_channels import Aggregation, Statistic, frame, statistic_frame

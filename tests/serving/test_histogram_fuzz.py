@@ -2,7 +2,7 @@ import prometheus_client
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policy_broker.analytics.histogram import Histogram
+from policy_broker.telemetry.histogram import Histogram
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.floats(0, 100) | st.sampled_from([0.5, 1, 4]))))

@@ -17,7 +17,7 @@ from policy_broker_client.recordings import Recording
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from policy_broker_client.wire import limits
-from policy_broker_client.wire.census import UNCOUNTED_BYTES
+from policy_broker_client.wire.field_count import UNCOUNTED_BYTES
 from policy_broker_client.wire.side_channels import Statistic, statistic_frame
 from support.behaviors import ACTIONS, BALL, GRID, MEMORY, assert_same, episode, point
 from support.broker import RunningBroker, eventually

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from policy_broker.placement import choose_core
+from policy_broker.process.placement import choose_core
 from support.behaviors import ACTIONS, BALL, point
 from support.broker import RunningBroker, eventually
 from support.playing import connect, decide, record

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from policy_broker.analytics.events import RECENT_DEPARTURES
 from policy_broker.sessions.roster import DEPARTED_SECONDS
+from policy_broker.telemetry.events import RECENT_DEPARTURES
 from policy_broker_client.addresses import listening_hosts
 from policy_broker_client.status import show_status
 from support.behaviors import ACTIONS, BALL, point, write_ball

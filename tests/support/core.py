@@ -2,11 +2,11 @@
 
 import itertools
 
-from policy_broker.analytics.metrics import Metrics
 from policy_broker.broker import Broker
-from policy_broker.models.loading import load_model, prepare_torch
+from policy_broker.compiler.loading import load_model, prepare_torch
+from policy_broker.config.settings import Settings
 from policy_broker.sessions.conversation import Call
-from policy_broker.settings import Settings
+from policy_broker.telemetry.metrics import Metrics
 from support.playing import actions_in, hello_bytes, step_bytes
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from policy_broker.compiler.loading import load_model
 from policy_broker.inference.batch import Batch
-from policy_broker.models.loading import load_model
 from policy_broker_client.spec import BehaviorSpec
 from support.oracle import open_session
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from policy_broker.recording.chunks import Chunk, Chunks, pack_head, pack_record
-from policy_broker.recording.files import Files
+from policy_broker.recording.writer import Files
 from policy_broker_client.recordings.format import Kind
 
 BEHAVIOR = "Synthetic"

@@ -9,7 +9,7 @@ import numpy as np
 
 from policy_broker.inference.batch import Batch
 from policy_broker.inference.contract import Contract
-from policy_broker.inference.interface import MisfitError
+from policy_broker.inference.interface import SpecMismatchError
 from policy_broker_client import tensor_names as names
 from policy_broker_client.spec import ActionSpec, Shape
 
@@ -64,13 +64,13 @@ def fit_sensors(observations: Mapping[str, Shape], sensors: tuple[Shape, ...]) -
         else:
             (expected,) = observations.get(names.VECTOR_OBSERVATION, (0,))
             if expected != sum(widths):
-                raise MisfitError(
+                raise SpecMismatchError(
                     f"{names.VECTOR_OBSERVATION}: the model takes [{expected}], "
                     f"but the vector sensors give [{sum(widths)}]"
                 )
             spare = [place for place in filled if not widths[place] and place not in places.values()]
         if spare:
-            raise MisfitError(
+            raise SpecMismatchError(
                 f"{names.observation(spare[0])}: the model has no input for this sensor, "
                 f"which gives {list(sensors[spare[0]])}; "
                 f"it takes {describe_shapes(inputs)}"
@@ -93,9 +93,11 @@ def _places_by_name(inputs: Mapping[str, Shape], sensors: tuple[Shape, ...]) -> 
         if name != names.VECTOR_OBSERVATION:
             if name not in available:
                 given = ", ".join(str(list(sensor)) for sensor in sensors[:16]) or "nothing"
-                raise MisfitError(f"{name}: the model takes {list(shape)}, but no sensor is left for it among {given}")
+                raise SpecMismatchError(
+                    f"{name}: the model takes {list(shape)}, but no sensor is left for it among {given}"
+                )
             if sensors[available[name]] != shape:
-                raise MisfitError(
+                raise SpecMismatchError(
                     f"{name}: the model takes {list(shape)}, but the sensor gives {list(sensors[available[name]])}"
                 )
             places[name] = available[name]
@@ -120,13 +122,13 @@ def fit_actions(contract: Contract, wanted: ActionSpec | None) -> ActionSpec:
     own = contract.facts.actions
     if wanted is None:
         if not contract.knows_branches:
-            raise MisfitError(
+            raise SpecMismatchError(
                 f"{names.DISCRETE_ACTIONS}: the model does not say how its {own.branches[0]} actions divide into "
                 "branches, and neither does the caller; restart the player, so that it sends its action spec"
             )
         return own
     if wanted.continuous != own.continuous:
-        raise MisfitError(f"{names.CONTINUOUS_ACTIONS}: the model gives {own}, but the behavior takes {wanted}")
+        raise SpecMismatchError(f"{names.CONTINUOUS_ACTIONS}: the model gives {own}, but the behavior takes {wanted}")
     fits = wanted.branches == own.branches
     if not contract.knows_branches:
         (previous,) = contract.states.get(names.PREVIOUS_ACTION, (len(wanted.branches),))
@@ -134,5 +136,5 @@ def fit_actions(contract: Contract, wanted: ActionSpec | None) -> ActionSpec:
             sum(wanted.branches) == sum(own.branches) and min(wanted.branches) > 0 and previous == len(wanted.branches)
         )
     if not fits:
-        raise MisfitError(f"{names.DISCRETE_ACTIONS}: the model gives {own}, but the behavior takes {wanted}")
+        raise SpecMismatchError(f"{names.DISCRETE_ACTIONS}: the model gives {own}, but the behavior takes {wanted}")
     return wanted

@@ -16,7 +16,7 @@ class ModelRefusedError(UserError):
     """The file cannot be served to anyone."""
 
 
-class MisfitError(UserError):
+class SpecMismatchError(UserError):
     """The model does not fit this caller. The message names the tensor, what came and what was expected."""
 
 
@@ -62,7 +62,7 @@ class Model(Protocol):
     def facts(self) -> ModelFacts: ...
 
     def bind(self, spec: BehaviorSpec, *, deterministic: bool, extras: frozenset[str] = frozenset()) -> Policy:
-        """Raises MisfitError. Callers whose batches can be joined get the same object, and get it quickly."""
+        """Raises SpecMismatchError. Callers whose batches can be joined get the same object, and get it quickly."""
 
     def read_tensors(self, tensors: Mapping[str, NDArray[np.generic]]) -> tuple[BehaviorSpec, Batch]:
-        """Arranges tensors given by canonical name, where masks and memory may be left out. Raises MisfitError."""
+        """Arranges tensors given by canonical name. Masks and memory may be left out. Raises SpecMismatchError."""

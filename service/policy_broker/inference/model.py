@@ -9,7 +9,7 @@ import torch
 from policy_broker.inference.batch import Batch
 from policy_broker.inference.contract import Contract
 from policy_broker.inference.fitting import fit_actions, fit_sensors
-from policy_broker.inference.interface import MisfitError, Policy
+from policy_broker.inference.interface import Policy, SpecMismatchError
 from policy_broker.inference.named_tensors import Tensors, model_spec, read_batch
 from policy_broker.inference.noise import RandomNoise, Silence
 from policy_broker.inference.policy import ProgramPolicy
@@ -37,7 +37,7 @@ class LoweredModel:
         arrangement = fit_sensors(self.facts.observations, spec.sensors)
         actions = fit_actions(self._contract, spec.actions)
         if unknown := sorted(extras - self.facts.extras.keys()):
-            raise MisfitError(
+            raise SpecMismatchError(
                 f"{unknown[0][:80]!r}: the model has no such output; it offers {sorted(self.facts.extras)}"
             )
         fit = (arrangement, actions, deterministic, extras)

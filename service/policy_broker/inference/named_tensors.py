@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from policy_broker.inference.batch import Batch, Floats
 from policy_broker.inference.contract import Contract
 from policy_broker.inference.fitting import describe_shapes, wire_order
-from policy_broker.inference.interface import MisfitError
+from policy_broker.inference.interface import SpecMismatchError
 from policy_broker_client import tensor_names as names
 from policy_broker_client.spec import BehaviorSpec, Shape
 
@@ -28,12 +28,12 @@ def read_batch(contract: Contract, tensors: Tensors) -> Batch:
     tensors = {names.canonical(name): tensor for name, tensor in tensors.items()}
     known = {*facts.observations, *contract.states, names.ACTION_MASKS, names.RECURRENT_IN}
     if unknown := [name for name in tensors if name not in known]:
-        raise MisfitError(
+        raise SpecMismatchError(
             f"{unknown[0][:80]!r}: the model has no such input; it takes {describe_shapes(facts.observations)}"
         )
     for name, shape in facts.observations.items():
         if name not in tensors and 0 not in shape:
-            raise MisfitError(f"{name}: the model takes {list(shape)} for each agent, but the tensor is missing")
+            raise SpecMismatchError(f"{name}: the model takes {list(shape)} for each agent, but the tensor is missing")
     rows = next(
         (len(tensors[name]) for name in (*facts.observations, *tensors) if name in tensors and tensors[name].ndim), 0
     )
@@ -45,11 +45,11 @@ def read_batch(contract: Contract, tensors: Tensors) -> Batch:
         if in_any_shape and tensor.shape[:1] == (rows,) and tensor.size == rows * math.prod(shape):
             tensor = tensor.reshape(rows, *shape)
         if tensor.shape != (rows, *shape) or not rows:
-            raise MisfitError(
+            raise SpecMismatchError(
                 f"{name}: the model takes {[rows or 'agents', *shape]}, but the tensor is {list(tensor.shape)}"
             )
         if tensor.dtype.kind not in "biuf":
-            raise MisfitError(f"{name}: the model takes numbers, but the tensor holds {tensor.dtype}")
+            raise SpecMismatchError(f"{name}: the model takes numbers, but the tensor holds {tensor.dtype}")
         # A double too large for float32 becomes infinite, and its row is marked as faulty.
         with np.errstate(over="ignore"):
             return np.require(tensor, np.float32, ["W", "A"])

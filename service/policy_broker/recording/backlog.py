@@ -8,8 +8,8 @@ from time import monotonic
 
 from prometheus_client import Counter
 
-from policy_broker.analytics.metrics import Metrics
 from policy_broker.recording.chunks import Chunk, Chunks
+from policy_broker.telemetry.metrics import Metrics
 from policy_broker_client import logs
 from policy_broker_client.recordings.format import Kind
 

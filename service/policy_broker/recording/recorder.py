@@ -4,10 +4,10 @@ import itertools
 import threading
 from pathlib import Path
 
-from policy_broker.analytics.metrics import Metrics
 from policy_broker.recording.backlog import Backlog, Drop, Ledger, Waiting
-from policy_broker.recording.files import Files, check_folder
 from policy_broker.recording.tracks import SessionTracks
+from policy_broker.recording.writer import Files, check_folder
+from policy_broker.telemetry.metrics import Metrics
 from policy_broker_client import logs, tensor_names
 from policy_broker_client.recordings.format import Kind
 

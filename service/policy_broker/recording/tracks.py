@@ -13,6 +13,8 @@ from time import time_ns
 import numpy as np
 from numpy.typing import NDArray
 
+from policy_broker.protocol.decoding import Observed
+from policy_broker.protocol.layouts import Layout
 from policy_broker.recording.backlog import Backlog, Drop, Ledger
 from policy_broker.recording.chunks import Chunk, pack_head, pack_record
 from policy_broker.sessions.agents import MAX_REMEMBERED_AGENTS
@@ -20,9 +22,7 @@ from policy_broker.sessions.turn import Acted, Answer
 from policy_broker_client.recordings.format import Kind
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
-from policy_broker_client.wire.layouts import Layout
 from policy_broker_client.wire.limits import MAX_LAYOUTS_PER_BEHAVIOR
-from policy_broker_client.wire.observations import Observed
 
 # What Python spends on a bytes object, and on each row beside its arrays.
 _MESSAGE_BYTES, _ROW_BYTES = 48, 36

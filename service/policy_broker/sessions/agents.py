@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from policy_broker.analytics.session_report import SessionReport
 from policy_broker.sessions.lanes import Lane
+from policy_broker.telemetry.session_report import SessionReport
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
 
 # An agent can leave with no `done` record. Past this many, the longest unheard are forgotten.

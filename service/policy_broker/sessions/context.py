@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 from random import Random
 
-from policy_broker.analytics.events import Analytics
-from policy_broker.models.catalog import Catalog
+from policy_broker.config.settings import Settings
+from policy_broker.repository.catalog import Catalog
 from policy_broker.sessions.turn import Recorder
-from policy_broker.settings import Settings
+from policy_broker.telemetry.events import Analytics
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from policy_broker.analytics.training_events import environment_event
 from policy_broker.errors import MalformedRequestError, RefusalError, UnknownSessionError
+from policy_broker.protocol.handshake import Greeting, hello_reply, read_hello, setup_reply
 from policy_broker.sessions.context import Context
-from policy_broker.sessions.greeting import Greeting, hello_reply, read_hello, setup_reply
 from policy_broker.sessions.player import Player, Step
 from policy_broker.sessions.roster import Roster
+from policy_broker.telemetry.training_events import environment_event
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityRLInitializationOutputProto
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire.actions import step_reply
-from policy_broker_client.wire.census import count_fields
+from policy_broker_client.wire.field_count import count_fields
 from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK
 from policy_broker_client.wire.limits import LimitError
 

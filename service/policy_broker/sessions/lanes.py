@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
-from policy_broker.analytics.session_report import Fallback, SessionReport
 from policy_broker.inference.batcher import Batcher
-from policy_broker.inference.interface import MisfitError
-from policy_broker.models.loaded import LoadedModel
-from policy_broker.models.slot import Slot
+from policy_broker.inference.interface import SpecMismatchError
+from policy_broker.repository.entry import Slot
+from policy_broker.repository.loaded import LoadedModel
 from policy_broker.sessions.context import Context
+from policy_broker.telemetry.session_report import Fallback, SessionReport
 from policy_broker_client.spec import ActionSpec, BehaviorSpec, Shape
 from policy_broker_client.wire.limits import MAX_LAYOUTS_PER_BEHAVIOR
 
@@ -119,7 +119,7 @@ class Router:
                     return lane
             try:
                 engine = self._engine(model, shapes)
-            except MisfitError as error:
+            except SpecMismatchError as error:
                 misfits[model.name] = str(error)
                 continue
             for lane in current:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from policy_broker.analytics.statistics import export_statistics
 from policy_broker.errors import MalformedRequestError
+from policy_broker.protocol.decoding import Observed, StepLoad
+from policy_broker.protocol.handshake import Greeting
 from policy_broker.sessions.context import Context
-from policy_broker.sessions.greeting import Greeting
 from policy_broker.sessions.policy_session import PolicySession, Turn
+from policy_broker.telemetry.statistics import export_statistics
 from policy_broker_client import logs
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityRLInitializationOutputProto
@@ -18,7 +19,6 @@ from policy_broker_client.wire import limits
 from policy_broker_client.wire.actions import step_reply
 from policy_broker_client.wire.handshake import read_action_spec
 from policy_broker_client.wire.limits import enforce
-from policy_broker_client.wire.observations import Observed, StepLoad
 
 # A turn is None where beginning it failed.
 Step = list[tuple[PolicySession, Sequence[AgentRecord], Turn | None]]

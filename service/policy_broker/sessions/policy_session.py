@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from policy_broker.analytics.session_report import Fallback, SessionReport
 from policy_broker.inference.batch import Batch, Decisions, Fault
 from policy_broker.inference.batcher import Job
+from policy_broker.protocol.decoding import ObservationDecoder, Observed
+from policy_broker.protocol.handshake import Greeting
 from policy_broker.sessions.agents import Agent, Agents
 from policy_broker.sessions.context import Context
-from policy_broker.sessions.greeting import Greeting
 from policy_broker.sessions.lanes import Engine, Lane, Route, Router
 from policy_broker.sessions.turn import Acted, Answer
+from policy_broker.telemetry.session_report import Fallback, SessionReport
 from policy_broker_client import logs
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
 from policy_broker_client.wire.actions import ActionEncoder, idle_actions, read_masks
 from policy_broker_client.wire.handshake import split_behavior_key
-from policy_broker_client.wire.observations import ObservationDecoder, Observed
 
 _FAULTS = {
     Fault.INVALID_OBSERVATION: (Fallback.INVALID_OBSERVATION, "sent NaN or infinity, where numbers were expected"),

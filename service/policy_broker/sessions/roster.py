@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Hashable
 from time import monotonic
 from typing import Any
 
-from policy_broker.analytics.events import RECENT_DEPARTURES
+from policy_broker.protocol.handshake import Greeting
 from policy_broker.sessions.context import Context
-from policy_broker.sessions.greeting import Greeting
 from policy_broker.sessions.player import Player
+from policy_broker.telemetry.events import RECENT_DEPARTURES
 from policy_broker_client import logs
 from policy_broker_client.wire.limits import enforce
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from policy_broker.inference.batch import Floats
+from policy_broker.protocol.decoding import Observed
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
-from policy_broker_client.wire.observations import Observed
 
 
 @dataclass(slots=True)

@@ -1,1 +1,1 @@
-"""The gRPC and HTTP edges: the only server code that knows grpc."""
+"""The gRPC port: the only server code that knows grpc."""

@@ -6,8 +6,8 @@ import ssl
 
 import grpc
 
+from policy_broker.config.settings import Settings
 from policy_broker.errors import RefusalError
-from policy_broker.settings import Settings
 from policy_broker_client.addresses import is_loopback
 from policy_broker_client.errors import UserError
 from policy_broker_client.tokens import read_credential, read_tokens

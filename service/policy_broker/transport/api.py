@@ -11,12 +11,12 @@ from google.protobuf.message import DecodeError, Message
 from policy_broker.broker import Broker
 from policy_broker.errors import MalformedRequestError
 from policy_broker.inference.batch import Decisions, Fault
-from policy_broker.models.loaded import LoadedModel
+from policy_broker.repository.loaded import LoadedModel
 from policy_broker.transport.guard import Guard
 from policy_broker_client import tensor_names as names
 from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
-from policy_broker_client.wire.census import count_fields
+from policy_broker_client.wire.field_count import count_fields
 from policy_broker_client.wire.limits import (
     MAX_AGENTS_PER_STEP,
     MAX_BEHAVIOR_NAME_LENGTH,

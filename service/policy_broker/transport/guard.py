@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import grpc
 
 from policy_broker import errors
-from policy_broker.analytics.metrics import Metrics
-from policy_broker.inference.interface import MisfitError
+from policy_broker.inference.interface import SpecMismatchError
+from policy_broker.telemetry.metrics import Metrics
 from policy_broker.transport.access import Tokens, UnauthenticatedError
 from policy_broker.transport.gate import Gate
 from policy_broker_client import logs
@@ -17,7 +17,7 @@ from policy_broker_client.wire.limits import LimitError
 _STATUS: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
     UnauthenticatedError: (grpc.StatusCode.UNAUTHENTICATED, "unauthenticated"),
     errors.MalformedRequestError: (grpc.StatusCode.INVALID_ARGUMENT, "malformed"),
-    MisfitError: (grpc.StatusCode.INVALID_ARGUMENT, "model_mismatch"),
+    SpecMismatchError: (grpc.StatusCode.INVALID_ARGUMENT, "model_mismatch"),
     errors.UnsupportedVersionError: (grpc.StatusCode.UNIMPLEMENTED, "unsupported_version"),
     errors.UnknownSessionError: (grpc.StatusCode.FAILED_PRECONDITION, "unknown_session"),
     errors.UnknownBehaviorError: (grpc.StatusCode.NOT_FOUND, "unknown_behavior"),

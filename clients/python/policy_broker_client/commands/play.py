@@ -31,7 +31,7 @@ def play(
     from policy_broker_client.connection import Endpoint
     from policy_broker_client.demo import read_demo
     from policy_broker_client.player import run
-    from policy_broker_client.player.casts import Replay
+    from policy_broker_client.player.agent_groups import Replay
     from policy_broker_client.player.scenes import SCENES, find_scene
 
     endpoint = Endpoint(to, os.environ.get("POLICY_BROKER_TOKEN") or None)

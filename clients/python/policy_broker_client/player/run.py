@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.live import Live
 
 from policy_broker_client.connection import DEFAULT_ADDRESS, Metadata
-from policy_broker_client.player.casts import Cast, Replay, ReplayCast, SceneCast, step
+from policy_broker_client.player.agent_groups import Cast, Replay, ReplayCast, SceneCast, step
 from policy_broker_client.player.communicator import GOODBYE_SECONDS, Communicator
 from policy_broker_client.player.link import PlayerError, ToldToQuit
 from policy_broker_client.player.observations import PACKAGE_VERSION

@@ -22,7 +22,7 @@ from policy_broker_client.relay.specs import Specs, is_plain_step
 from policy_broker_client.relay.uplink import Uplink
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire.actions import step_reply
-from policy_broker_client.wire.census import count_fields
+from policy_broker_client.wire.field_count import count_fields
 from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK
 from policy_broker_client.wire.limits import LimitError, enforce
 

@@ -7,7 +7,7 @@ from policy_broker_client.stubs.communicator_objects import unity_pb2
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire import limits
 from policy_broker_client.wire.actions import ActionEncoder, idle_actions, step_reply
-from policy_broker_client.wire.census import count_fields
+from policy_broker_client.wire.field_count import count_fields
 from policy_broker_client.wire.handshake import STATUS_OK, parse_version, read_action_spec
 from policy_broker_client.wire.limits import enforce
 

@@ -1,0 +1,178 @@
+"""Layers with their weights laid out in advance for the library that runs them fastest on a CPU.
+
+The thresholds are measured crossovers. Either side of one gives the same result, to within rounding.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from policy_broker.compiler.operators import ALL_OPERATORS
+from policy_broker.compiler.operators.windows import Window, convolution_window, convolve
+from policy_broker.compiler.values import VARIES, Value
+
+Kernel = Callable[[Tensor], Tensor]
+
+# oneDNN multiplies about twice as fast as the BLAS behind addmm, but a call costs 10 us more in a loop, and 30 us
+# more inside a server, where its code has left the cache. BLAS repacks the weights in every call, which takes as long
+# as multiplying a few more rows.
+_ONEDNN_MULTIPLICATIONS = 3_000_000
+_REPACKING_ROWS = 8
+# BLAS reads a narrow layer's weights faster by rows, and a wide one's by columns.
+_NARROW_LAYER = 32
+# In floats. BLAS rounds equal rows differently if their widths put them at different alignments, so an odd layer is
+# widened with zeros.
+_CACHE_LINE = 16
+_SHORT_VECTOR = 4
+_TYPICAL_BATCH = 16
+# Up to this many weights, a convolution written out as a matrix beats the cost of a call to oneDNN.
+_SMALL_MATRIX = 2**14
+_SMALL_IMAGE = 2**10
+# oneDNN reads planar images of few channels directly, which is cheaper than reordering a large batch of them.
+_FEW_CHANNELS = 16
+_LARGE_PLANAR_BATCH = 50_000
+_LARGE_POOLED_IMAGE = 64
+_SMALL_WINDOWS = (2, 3)
+# Torch runs these 32 elements at a time, and any that are left over through other code, which rounds differently.
+_WITH_SCALAR_TAIL = ("Celu", "Elu", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus", "silu")
+_VECTOR_STEP = 32
+
+
+def prepared_kernel(value: Value, device: torch.device) -> Kernel | None:
+    """A function of the value's first input alone, for the layers that have one."""
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available() or value.dtype != torch.float32:
+        return None
+    if not value.inputs or VARIES in value.inputs[0].shape[1:] or 0 in value.inputs[0].shape + value.shape:
+        return None
+    match value:
+        case Value("linear", (x, weight, bias)):
+            return _linear(weight.tensor.contiguous(), bias.tensor.contiguous(), x.shape[1:-1])
+        case Value("Conv", (x, *parameters)) if x.rank == 4 and all(source.is_constant for source in parameters):
+            return _convolution(value)
+        case Value("MaxPool", (x,)) if x.rank == 4 and math.prod(x.shape[2:]) >= _LARGE_POOLED_IMAGE:
+            return _max_pool(value)
+        case Value("LayerNormalization", (x,), {"epsilon": epsilon}):
+            # Torch's kernel is quicker with a scale and a bias than without.
+            shape, ones, zeros = x.shape[-1:], torch.ones(x.shape[-1]), torch.zeros(x.shape[-1])
+            return lambda x: torch.layer_norm(x, shape, ones, zeros, epsilon)
+        case Value(op, (x,), attributes) if op in _WITH_SCALAR_TAIL and math.prod(x.shape[1:]) % _VECTOR_STEP:
+            kernel = _in_whole_vectors(partial(ALL_OPERATORS[op].run, **attributes))
+            return (lambda x: kernel(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)) if x.rank == 4 else kernel
+    return None
+
+
+def _in_whole_vectors(function: Kernel) -> Kernel:
+    """Leaves no elements over for the scalar code, so that equal rows give equal bits wherever they are in a batch."""
+
+    def run(x: Tensor) -> Tensor:
+        count = x.numel()
+        if count % _VECTOR_STEP == 0:
+            return function(x)
+        return function(torch.constant_pad_nd(x.reshape(-1), (0, -count % _VECTOR_STEP)))[:count].view(x.shape)
+
+    return run
+
+
+def _rounded_up(rows: int) -> int:
+    """oneDNN spends 0.3 ms and 0.5 MB on code for each batch size that a layer meets, so it is shown only a few."""
+    step = max(8, 2 ** (rows.bit_length() - 3)) if rows > _TYPICAL_BATCH else 1
+    return -(-rows // step) * step
+
+
+def _linear(weight: Tensor, bias: Tensor, inner_axes: tuple[int, ...]) -> Kernel:
+    (outputs, inputs), rows_an_agent = weight.shape, math.prod(inner_axes)
+    crossover = max(2, _ONEDNN_MULTIPLICATIONS // weight.numel() - _REPACKING_ROWS) / rows_an_agent
+    is_by_rows = inputs % _CACHE_LINE == 0 and outputs > 1 and (outputs <= _NARROW_LAYER or outputs % _SHORT_VECTOR)
+    if not is_by_rows and (spare := max(_CACHE_LINE - outputs, -outputs % _SHORT_VECTOR)):
+        wider = _linear(functional.pad(weight, (0, 0, 0, spare)), functional.pad(bias, (0, spare)), inner_axes)
+        return lambda x: wider(x).narrow(-1, 0, outputs)
+
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH * rows_an_agent)
+    onednn = torch.ops.mkldnn._linear_pointwise.default
+    addmm, linear = torch.addmm, functional.linear
+    columns = weight.t() if is_by_rows or crossover <= 2 else weight.t().contiguous()
+    weight = columns.t()
+    other_axes_unpadded = (0, 0) * (len(inner_axes) + 1)
+
+    def run(x: Tensor) -> Tensor:
+        rows = x.shape[0]
+        if rows < crossover:
+            return linear(x, weight, bias) if inner_axes else addmm(bias, x, columns)
+        if padding := _rounded_up(rows) - rows:
+            x = torch.constant_pad_nd(x, (*other_axes_unpadded, 0, padding))
+        result: Tensor = onednn(x, packed, bias, "none", [], "")
+        return result[:rows] if padding else result
+
+    return run
+
+
+def _convolution(value: Value) -> Kernel | None:
+    x, weight, *bias = (source.tensor.contiguous() for source in value.inputs)
+    image, result = x.shape[1:], value.shape[1:]
+    if math.prod(image) * math.prod(result) <= _SMALL_MATRIX and math.prod(image) <= _SMALL_IMAGE:
+        return _convolution_as_matrix(value, weight, bias[0] if bias else torch.zeros(len(weight)))
+    window = convolution_window(x, weight, **value.attributes)
+    if window.before != window.after or value.attributes.get("group", 1) != 1:
+        return None
+    return _onednn_convolution(weight, bias[0] if bias else None, window, image)
+
+
+def _convolution_as_matrix(value: Value, weight: Tensor, bias: Tensor) -> Kernel:
+    (channels, height, width), (filters, rows, columns) = value.inputs[0].shape[1:], value.shape[1:]
+    size = channels * height * width
+    impulses = torch.eye(size).view(size, height, width, channels).permute(0, 3, 1, 2)
+    responses = convolve(impulses, weight, **value.attributes).permute(0, 2, 3, 1).reshape(size, -1)
+    layer = _linear(responses.t().contiguous(), bias.repeat(rows * columns), ())
+    channels_last = (1, columns * filters, filters)
+
+    def run(x: Tensor) -> Tensor:
+        flat = layer(x.permute(0, 2, 3, 1).reshape(-1, size))
+        return flat.as_strided((flat.shape[0], filters, rows, columns), (flat.stride(0), *channels_last))
+
+    return run
+
+
+def _onednn_convolution(weight: Tensor, bias: Tensor | None, window: Window, image: tuple[int, ...]) -> Kernel:
+    sliding = (list(window.before), list(window.strides), list(window.dilations), 1)
+    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *sliding, [_TYPICAL_BATCH, *image])
+    onednn = torch.ops.mkldnn._convolution_pointwise.default
+    plain = weight if image[0] < _FEW_CHANNELS else None
+
+    def run(x: Tensor) -> Tensor:
+        is_planar = plain is not None and x.numel() >= _LARGE_PLANAR_BATCH and x.is_contiguous()
+        # Given packed weights, oneDNN takes the channels last, and copies an input that is not so.
+        result: Tensor = onednn(x, plain if is_planar else packed, bias, *sliding, "none", [], "")
+        return result
+
+    return run
+
+
+def _max_pool(value: Value) -> Kernel | None:
+    """Torch's pooling also works out where each maximum was. Maxima of rows, then of columns, take half the time."""
+    sliding = {name: setting for name, setting in value.attributes.items() if name != "storage_order"}
+    if sliding.pop("ceil_mode", 0):
+        return None
+    window = Window.over(value.inputs[0].tensor, **sliding)
+    if any(window.before + window.after) or max(window.dilations) > 1 or not set(window.sizes) <= set(_SMALL_WINDOWS):
+        return None
+    shifts: list[list[Any]] = [
+        [(..., slice(start, start + (length - 1) * stride + 1, stride), *rest) for start in range(size)]
+        for size, stride, length, rest in zip(
+            window.sizes, window.strides, value.shape[2:], [(slice(None),), ()], strict=True
+        )
+    ]
+
+    def run(x: Tensor) -> Tensor:
+        for first, second, *others in shifts:
+            highest = torch.maximum(x[first], x[second])
+            for other in others:
+                torch.maximum(highest, x[other], out=highest)
+            x = highest
+        return x
+
+    return run

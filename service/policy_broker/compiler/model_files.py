@@ -1,0 +1,72 @@
+"""The bytes of one model: its file, and the side files that its graph names. Every read of a load goes through here."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+
+from policy_broker.compiler.graph_limits import check_model_size
+from policy_broker.inference.interface import ModelRefusedError
+
+
+class UnreadableModelError(ModelRefusedError):
+    """Worth another try: the writer may still hold a lock, or a network share be away."""
+
+
+class ModelFiles:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Those asked for so far, even if missing. A model that is renamed still names its old side file.
+        self.side_files: set[Path] = set()
+        self._versions: dict[Path, tuple[int, int, int]] = {}
+        self._hash = hashlib.sha256()
+
+    @property
+    def digest(self) -> str:
+        """Of the bytes that were read, and so of the very model that is served."""
+        return self._hash.hexdigest()[:8]
+
+    def read_model(self) -> bytes:
+        with _system_errors(self.path):
+            if not self.path.is_file():
+                raise ModelRefusedError("there is no such file")
+            size = self.path.stat().st_size
+            check_model_size(size)
+            return self._read(self.path, 0, size)
+
+    def read_weights(self, location: str, offset: int, size: int) -> bytes:
+        location = location.removeprefix("./")
+        path = self.path.with_name(PureWindowsPath(location).name or "?")
+        self.side_files.add(path)
+        with _system_errors(path):
+            # Kubernetes volumes and model caches link both files into one other folder.
+            homes = (self.path.parent.resolve(), self.path.resolve().parent)
+            if path.name != location or (path.exists() and path.resolve().parent not in homes):
+                raise ModelRefusedError(f"its weights are in {location!r}, and only a file beside the model is read")
+            if not path.is_file():
+                raise ModelRefusedError(f"its weights are in {location!r}, which is missing; copy it beside the model")
+            content = self._read(path, offset, size) if 0 <= offset <= path.stat().st_size else b""
+        if len(content) < size:
+            raise ModelRefusedError(f"its weights are in {location!r}, which is cut short or belongs to another model")
+        return content
+
+    def _read(self, path: Path, offset: int, size: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(offset)
+            content = file.read(size)
+            status = os.fstat(file.fileno())
+        # A side file is read a weight at a time, and must not give some of one model and some of the next.
+        version = status.st_ino, status.st_mtime_ns, status.st_size
+        if self._versions.setdefault(path, version) != version:
+            raise UnreadableModelError(f"{path.name} changed while it was being read")
+        self._hash.update(content)
+        return content
+
+
+@contextmanager
+def _system_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnreadableModelError(f"reading {path.name} failed: {error.strerror}") from error

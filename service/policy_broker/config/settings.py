@@ -1,0 +1,132 @@
+"""Every setting of `policy-broker serve`. A flag beats a variable, which beats the YAML file."""
+
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+ENVIRONMENT_PREFIX = "POLICY_BROKER_"
+BUNDLED_POLICIES = Path(__file__).parents[1] / "policies"
+
+
+def behavior_of(name: str) -> str:
+    """macOS may store an accent apart from its letter, where Unity sends them composed."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _by_bare_name(behaviors: dict[str, Any]) -> dict[str, Any]:
+    for name in behaviors:
+        if "?team=" in name:
+            raise ValueError(f"{name!r} names a team. Use the bare name as the key, and `teams:` under it")
+    composed = {behavior_of(name): behavior for name, behavior in behaviors.items()}
+    if len(composed) < len(behaviors):
+        raise ValueError("one name is set twice, with its accents stored in two ways")
+    return composed
+
+
+def _expand_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path.parts[0]!r} names no home folder. Start with ~/ for your own") from None
+
+
+def _as_split(value: Any) -> Any:
+    if not isinstance(value, str | Path | dict):
+        raise ValueError("must be a path, or paths with weights such as {a.onnx: 9, b.onnx: 1}")
+    return value if isinstance(value, dict) else {value: 1}
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _ascii_only(key: str) -> str:
+    if not key.isascii():
+        raise ValueError("Unity reads parameter names as ASCII")
+    return key
+
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Float32 = Annotated[float, Field(gt=-3e38, lt=3e38)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Seconds = Annotated[float, Field(ge=0, le=10**9)]
+UserPath = Annotated[Path, AfterValidator(_expand_home)]
+# Model files or folders, each with its share of the episodes. A lone path stands for all of them.
+Split = Annotated[dict[UserPath, Annotated[Float32, Field(gt=0)]], Field(min_length=1), BeforeValidator(_as_split)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class EngineSettings(_Section):
+    time_scale: Annotated[Float32, Field(gt=0)] | None = None
+    width: Count | None = None
+    height: Count | None = None
+    quality_level: Int32 | None = None
+    target_frame_rate: Int32 | None = None
+    capture_frame_rate: Int32 | None = None
+
+    @model_validator(mode="after")
+    def _whole_resolution(self) -> Self:
+        if (self.width is None) != (self.height is None):
+            raise ValueError("set width and height together")
+        return self
+
+
+class BehaviorSettings(_Section):
+    model: Split | None = None
+    teams: dict[int, Split] = {}
+    deterministic: bool | None = None
+    uncompressed_images: Literal["as_trained", "true_image"] = "as_trained"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=ENVIRONMENT_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    models: UserPath | None = None
+    host: str = "localhost"
+    port: Port = 5004
+    metrics_port: Port = 9504
+    deterministic: bool = False
+    seed: Int32 | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    record: UserPath | None = None
+
+    token: SecretStr | None = None
+    token_file: UserPath | None = None
+    tls_cert: UserPath | None = None
+    tls_key: UserPath | None = None
+    allow_unauthenticated: bool = False
+    allow_pt2: bool = False
+
+    pin_cores: bool = True
+    max_players: Count = 2000
+    swap_grace_seconds: Seconds = 60
+    drain_seconds: Seconds = 0
+    log_level: Annotated[Literal["info", "warning", "error"], BeforeValidator(_lower_case)] = "info"
+
+    num_areas: Count | None = None
+    engine: EngineSettings = EngineSettings()
+    environment_parameters: dict[Annotated[str, AfterValidator(_ascii_only)], Float32] = {}
+    behaviors: Annotated[dict[str, BehaviorSettings], AfterValidator(_by_bare_name)] = {}
+
+    @model_validator(mode="after")
+    def _whole_certificate(self) -> Self:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("set tls_cert and tls_key together")
+        return self
+
+    def behavior(self, name: str) -> BehaviorSettings:
+        return self.behaviors.get(behavior_of(name)) or BehaviorSettings()
+
+    def is_deterministic(self, behavior: str) -> bool:
+        chosen = self.behavior(behavior).deterministic
+        return self.deterministic if chosen is None else chosen

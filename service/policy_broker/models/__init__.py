@@ -1,1 +1,0 @@
-"""Finding and watching model files, and lowering them to Torch."""

@@ -1,0 +1,1 @@
+"""Running as processes: a worker, the supervisor of several, and the metrics port."""

@@ -1,0 +1,225 @@
+"""Several worker processes on one port. The kernel deals out the connections; this keeps the workers alive."""
+
+import itertools
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe
+from time import monotonic
+from typing import Any
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from policy_broker.config.settings import Settings
+from policy_broker.process.child import Topic
+from policy_broker.telemetry.merge import MergedMetrics, merge_status
+from policy_broker_client import logs
+from policy_broker_client.addresses import listen
+from policy_broker_client.errors import UserError
+
+# After this, a worker's last answer stands in for the one that it owes.
+ANSWER_SECONDS = 2.0
+# A worker that has been quiet this long is asked for its metrics, and killed if the answer takes longer than that.
+QUIET_SECONDS, STUCK_SECONDS = 5, 60
+# A worker that lived this long is replaced after the first pause. Otherwise the pause doubles.
+STEADY_SECONDS = 60
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
+# Beyond `drain_seconds`. A worker needs less, even if a player never takes its reply and recordings are slow to close.
+_STOP_SECONDS = 30
+_PROGRAM = "from policy_broker.process.child import main; main()"
+
+
+@dataclass(eq=False)
+class _Process:
+    number: int
+    popen: subprocess.Popen[bytes]
+    pipe: Connection
+    ready: bool = False
+    failure: str = ""
+    status: dict[str, Any] | None = None
+    # When each unanswered question was asked. It is not repeated, so a stuck worker's pipe never fills.
+    asked: dict[Topic, float] = field(default_factory=dict)
+
+    def ask(self, topic: Topic, now: float) -> None:
+        if topic not in self.asked:
+            self.asked[topic] = now
+            with suppress(OSError):  # its keeper is about to find it dead
+                self.pipe.send(topic)
+
+    def cause(self) -> str:
+        code = self.popen.returncode
+        return self.failure or (f"it was killed by signal {-code}" if code < 0 else f"its exit status was {code}")
+
+
+class Supervisor:
+    """Stands where a lone Worker would. It never imports Torch."""
+
+    def __init__(self, settings: Settings, hosts: list[str], port: int) -> None:
+        if sys.platform != "linux":
+            raise UserError(
+                "--workers needs Linux: elsewhere the system does not spread one port's connections over processes. "
+                "Start a broker for each core, each with its own --port and --metrics-port"
+            )
+        self._settings = settings
+        self._hosts = hosts
+        self._port = port
+        self._reservations = ExitStack()
+        for host in hosts:
+            _reserve(self._reservations.enter_context(listen(host, port, "--port")))
+        self._numbers = itertools.count()
+        self._processes: list[_Process] = []
+        self._keepers: list[threading.Thread] = []
+        self._metrics = MergedMetrics()
+        self._restarts = 0
+        self._started = False
+        self._stopping = False
+        self._start_failure = ""
+        self._changed = threading.Condition()
+
+    @property
+    def ready(self) -> bool:
+        """One worker is enough: one that is starting holds its calls."""
+        return self._started and not self._stopping and self._ready_count() > 0
+
+    def start(self) -> None:
+        with self._changed:
+            for _ in range(self._settings.workers):
+                self._keepers.append(threading.Thread(target=self._keep, args=(self._spawn(),), name="keeper"))
+                self._keepers[-1].start()
+            self._changed.wait_for(lambda: self._start_failure or self._ready_count() == self._settings.workers)
+            if self._start_failure:
+                raise UserError(self._start_failure)
+            self._started = True
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+            for process in self._processes:
+                process.popen.terminate()
+            self._changed.wait_for(lambda: not self._processes, self._settings.drain_seconds + _STOP_SECONDS)
+            for process in self._processes:
+                logs.warning("worker_killed", worker=process.number, detail="it did not stop in time")
+                process.popen.kill()
+        for keeper in self._keepers:
+            keeper.join()
+        self._reservations.close()
+
+    def collect(self) -> list[Metric]:
+        with self._changed:
+            self._ask(Topic.METRICS)
+            if self._ready_count():
+                self._metrics.forget_retired_models()
+            return [
+                *self._metrics.collect(),
+                GaugeMetricFamily("policy_broker_workers", "Worker processes that serve.", self._ready_count()),
+                CounterMetricFamily("policy_broker_worker_restarts", "Worker processes replaced.", self._restarts),
+            ]
+
+    def status(self) -> dict[str, Any]:
+        with self._changed:
+            self._ask(Topic.STATUS)
+            return merge_status({each.number: each.status for each in self._processes if each.status}) | {
+                "workers": [
+                    {"worker": each.number, "pid": each.popen.pid, "ready": each.ready} for each in self._processes
+                ]
+            }
+
+    def _ready_count(self) -> int:
+        return sum(process.ready for process in self._processes.copy())
+
+    def _ask(self, topic: Topic) -> None:
+        now = monotonic()
+        for process in self._processes:
+            process.ask(topic, now)
+
+        def answered() -> bool:
+            return not any(now - ANSWER_SECONDS < each.asked.get(topic, now + 1) <= now for each in self._processes)
+
+        self._changed.wait_for(answered, ANSWER_SECONDS)
+
+    def _spawn(self) -> _Process:
+        ours, theirs = Pipe()
+        with theirs:
+            # A session of its own keeps the terminal's Ctrl-C from it. -P keeps the working folder off its path.
+            command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())]
+            popen = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        process = _Process(next(self._numbers), popen, ours)
+        with suppress(OSError):
+            ours.send((self._settings, self._hosts, self._port, process.number))
+        self._processes.append(process)
+        return process
+
+    def _keep(self, process: _Process | None) -> None:
+        """Keeps one place filled."""
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            if process:
+                born = monotonic()
+                self._follow(process)
+                if monotonic() - born > STEADY_SECONDS:
+                    pause = _FIRST_PAUSE_SECONDS
+                if self._started and not self._stopping:
+                    logs.warning("worker_died", worker=process.number, cause=process.cause(), next_try_seconds=pause)
+            with self._changed:
+                if self._changed.wait_for(lambda: self._stopping or self._start_failure, pause):
+                    return
+                try:
+                    process = self._spawn()
+                    self._restarts += 1
+                except OSError as error:  # no memory or no file descriptors, which may pass
+                    process = None
+                    logs.warning("worker_not_started", detail=str(error))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _follow(self, process: _Process) -> None:
+        """Returns once the worker has ended."""
+        with suppress(EOFError, OSError):
+            while self._hears_from(process):
+                topic, answer = process.pipe.recv()
+                with self._changed:
+                    self._take(process, topic, answer)
+                    self._changed.notify_all()
+            # Its socket would go on taking a share of the new players, and freezing them.
+            logs.warning("worker_stuck", worker=process.number, detail=f"no answer in {STUCK_SECONDS} s; it is killed")
+            process.popen.kill()
+        process.popen.wait()
+        with self._changed:
+            self._processes.remove(process)
+            self._metrics.retire(process.number)
+            process.pipe.close()
+            if not self._started:
+                failure = process.failure or f"worker {process.number} ended as it started: {process.cause()}"
+                self._start_failure = self._start_failure or failure
+            self._changed.notify_all()
+
+    def _hears_from(self, process: _Process) -> bool:
+        if not process.pipe.poll(QUIET_SECONDS):
+            with self._changed:
+                process.ask(Topic.METRICS, monotonic())
+        return process.pipe.poll(STUCK_SECONDS)
+
+    def _take(self, process: _Process, topic: Topic, answer: Any) -> None:
+        process.asked.pop(topic, None)
+        match topic:
+            case Topic.METRICS:
+                self._metrics.update(process.number, answer)
+            case Topic.STATUS:
+                process.status = answer
+            case Topic.FAILED:
+                process.failure = answer
+            case Topic.READY:
+                process.ready = True
+                logs.info("worker_ready", worker=process.number, pid=process.popen.pid)
+
+
+def _reserve(listener: socket.socket) -> None:
+    """Leaves it bound and not listening. Only sockets that ask to share can then bind, even while no worker lives."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+    listener.shutdown(socket.SHUT_RD)

@@ -1,0 +1,1 @@
+"""Unity's handshake and observations, decoded. There is no I/O here."""

@@ -1,0 +1,1 @@
+"""Finding, versioning and loading model files."""
