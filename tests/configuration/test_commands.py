@@ -85,7 +85,7 @@ def test_check_explains_a_model(tmp_path):
     write_ball(tmp_path / "Ball.onnx")
     result = run_cli("check", tmp_path / "Ball.onnx")
     assert result.returncode == 0
-    assert all(part in result.stdout for part in ("Era", "obs_0 [4]", "2 continuous", "Memory", "ms for 16"))
+    assert all(part in result.stdout for part in ("Model version", "obs_0 [4]", "2 continuous", "Memory", "ms for 16"))
 
 
 def test_check_compares_a_model_with_a_recording(corpus):

@@ -73,10 +73,11 @@ def test_an_archive_gives_its_modules_actions_without_the_noise(recurrent, rows)
         memory, state = decisions.memory, expected["recurrent_out"]
 
 
-def test_an_archive_samples_from_the_seed(recurrent):
+def test_an_archive_samples_from_the_keys(recurrent):
     batch = make_batch([np.zeros((4000, 3), np.float32)], None, np.zeros((4000, 4), np.float32))
+    batch.noise_keys = np.arange(4000, dtype=np.uint64)
     first, second = (
-        bind(load_model(recurrent[1], allow_pt2=True, seed=3), deterministic=False, extras=["chances"]).run(batch)
+        bind(load_model(recurrent[1], allow_pt2=True), deterministic=False, extras=["chances"]).run(batch)
         for _ in range(2)
     )
     np.testing.assert_array_equal(first.continuous, second.continuous)

@@ -28,7 +28,7 @@ def check(graph, tmp_path):
 def test_hybrid_recurrent_model_with_every_rank_of_sensor(version, tmp_path):
     graph = mlp(((3,), (2, 4), (3, 5, 6), (2,)), continuous=2, branches=(3, 2), memory=8, version=version)
     facts = check(graph, tmp_path).facts
-    assert facts.era == f"version {version}, ONNX opset 9"
+    assert facts.version == f"version {version}, ONNX opset 9"
     assert (facts.actions, facts.memory_size) == (ActionSpec(2, (3, 2)), 8)
 
 
@@ -115,7 +115,7 @@ def test_own_export_with_no_constants_and_channels_last(load):
     planes = graph.Transpose(graph.input("obs_0", 4, 5, 3), perm=[0, 3, 1, 2])
     graph.output("continuous_actions", graph.Flatten(planes))
     model = load(graph)
-    assert (model.facts.era, model.facts.observations) == ("no version, ONNX opset 17", {"obs_0": (3, 4, 5)})
+    assert (model.facts.version, model.facts.observations) == ("no version, ONNX opset 17", {"obs_0": (3, 4, 5)})
     (images,) = random_observations(np.random.default_rng(0), [(3, 4, 5)], 2)
     actions = bind(model).run(make_batch([images])).continuous
     np.testing.assert_array_equal(actions, images.reshape(2, -1))
@@ -212,7 +212,7 @@ def test_outputs_that_need_the_action_see_the_one_that_was_allowed(load):
     graph.output("discrete_actions", action)
     graph.output("score", graph.GatherElements("obs_0", action, axis=1))
     scores = np.tile(np.array([0, 1, 9], np.float32), (200, 1))
-    policy = bind(load(graph, seed=0), deterministic=False, extras=["score"])
+    policy = bind(load(graph), deterministic=False, extras=["score"])
     decisions = policy.run(make_batch([scores], scores < 9))
     assert (set(decisions.discrete.ravel()), decisions.faults) == ({0, 1}, None)
     np.testing.assert_array_equal(decisions.extras["score"], decisions.discrete)

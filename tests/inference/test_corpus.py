@@ -1,4 +1,4 @@
-"""Real models from every era, against ONNX Runtime."""
+"""Real models of every model version, against ONNX Runtime."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ from policy_broker.compiler.reading import OnnxSource
 from policy_broker.inference.interface import ModelRefusedError
 from policy_broker_client.spec import ActionSpec, BehaviorSpec
 from support.oracle import Oracle, open_session
-from support.policies import assert_agrees, fresh_memory, make_batch, random_masks, random_observations
+from support.policies import assert_agrees, fresh_memory, make_batch, random_masks, random_observations, with_keys
 
 REFUSED = {
     "Basic.nn": "Barracuda's own format; serve the .onnx",
@@ -76,8 +76,10 @@ def test_discrete_actions_follow_the_models_distribution(name, find):
     one = [sensor / 10 for sensor in random_observations(random, oracle.sensors, 1)]
     allowed = random_masks(random, oracle.actions.branches, 1)
     scores = oracle.branch_scores(oracle.outputs([sensor[0] for sensor in one], allowed[0], None), allowed[0])
-    policy = load_model(find(name), seed=0).bind(BehaviorSpec(oracle.sensors, None), deterministic=False)
-    drawn = policy.run(make_batch([sensor.repeat(count, 0) for sensor in one], allowed.repeat(count, 0))).discrete
+    policy = load_model(find(name)).bind(BehaviorSpec(oracle.sensors, None), deterministic=False)
+    drawn = policy.run(
+        with_keys(make_batch([sensor.repeat(count, 0) for sensor in one], allowed.repeat(count, 0)))
+    ).discrete
     for branch, indices in zip(scores, drawn.T, strict=True):
         seen, chances = np.bincount(indices, minlength=len(branch)), special.softmax(branch.astype(float))
         low, high = stats.binom.interval(1 - 1e-5, count, chances)
@@ -90,14 +92,14 @@ def test_continuous_actions_follow_the_models_distribution(name, find):
     session = open_session(onnx.load(find(name)))
     feeds = {entry.name: np.zeros((count, *entry.shape[1:]), np.float32) for entry in session.get_inputs()}
     (expected,) = session.run(["continuous_actions"], feeds)
-    model = load_model(find(name), seed=0)
+    model = load_model(find(name))
     policy = model.bind(BehaviorSpec(oracle.sensors, oracle.actions), deterministic=False)
     drawn = policy.run(model.read_tensors(feeds)[1]).continuous
     # ONNX Runtime seeds itself, so the bound leaves one false alarm in millions.
     assert (stats.ks_2samp(drawn, expected).pvalue > 1e-7).all()
 
 
-def test_entities_reach_a_barracuda_era_model_in_their_order(find):
+def test_entities_reach_a_barracuda_model_in_their_order(find):
     """Attention does not care which slot an entity is in, unless the entities were scrambled on the way."""
     model, random = load_model(find("Sorter_v2.onnx")), np.random.default_rng(0)
     sensors = ((20, 23), (10,), (8,))

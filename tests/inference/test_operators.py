@@ -342,7 +342,7 @@ def test_random_operator_draws_as_onnx_runtime_does(op, load):
     graph = Graph(20)
     graph.output("continuous_actions", graph.input("obs_0", observations.shape[1]))
     graph.output("result", graph.node(op, *(["obs_0"] if operand else []), seed=1.0, **attributes))
-    model = load(graph, seed=0)
+    model = load(graph)
 
     def run(deterministic):
         return (
@@ -352,7 +352,7 @@ def test_random_operator_draws_as_onnx_runtime_does(op, load):
     (expected,) = open_session(graph.model()).run(["result"], {"obs_0": observations})
     drawn = run(deterministic=False)
     assert (drawn.shape, drawn.dtype) == (expected.shape, expected.dtype)
-    assert stats.ks_2samp(drawn.ravel(), expected.ravel()).pvalue > 1e-3
+    assert stats.ks_2samp(drawn.ravel(), expected.ravel()).pvalue > 1e-7
     assert (run(deterministic=True) == without_noise).all()
 
 

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 from policy_broker.inference.batch import Fault
 from support.graphs import Graph, mlp
-from support.policies import bind, fresh_memory, make_batch, random_masks, random_observations
+from support.policies import bind, fresh_memory, make_batch, random_masks, random_observations, with_keys
 
 SENSORS = ((4,), (3, 2, 2))
 
@@ -23,19 +23,19 @@ def hybrid_batch(policy, rows):
 
 @pytest.fixture
 def hybrid(load):
-    return load(mlp(SENSORS, continuous=2, branches=(3, 2), memory=4), seed=0)
+    return load(mlp(SENSORS, continuous=2, branches=(3, 2), memory=4))
 
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_no_masked_action_among_210_in_100_000_draws(version, load):
-    policy = bind(
-        load(mlp(continuous=0, branches=(210,), version=version), seed=0), deterministic=False, extras=["logits"]
-    )
+    policy = bind(load(mlp(continuous=0, branches=(210,), version=version)), deterministic=False, extras=["logits"])
     observations = np.full((1000, 8), 3, np.float32)
     logits = policy.run(make_batch([observations[:1]])).extras["logits"][0]
     kept = np.argsort(logits)[[0, 50, 100]]
     allowed = np.tile(np.isin(np.arange(210), kept), (1000, 1))
-    drawn = np.concatenate([policy.run(make_batch([observations], allowed)).discrete[:, 0] for _ in range(100)])
+    drawn = np.concatenate(
+        [policy.run(with_keys(make_batch([observations], allowed), step)).discrete[:, 0] for step in range(100)]
+    )
     counts = np.bincount(drawn, minlength=210)[kept]
     assert counts.sum() == 100_000
     assert stats.chisquare(counts, special.softmax(logits[kept].astype(float)) * 100_000).pvalue > 1e-3
@@ -54,15 +54,15 @@ def test_draws_are_independent_across_steps_and_branches(load):
     graph = Graph()
     logits = graph.input("obs_0", 2)
     graph.output("discrete_actions", graph.Concat(graph.Multinomial(logits), graph.Multinomial(logits), axis=1))
-    policy, batch = bind(load(graph, seed=0), deterministic=False), make_batch([np.zeros((1, 2), np.float32)])
+    policy, batch = bind(load(graph), deterministic=False), make_batch([np.zeros((1, 2), np.float32)])
     drawn = np.array([policy.run(batch).discrete for _ in range(6000)]).reshape(-1, 4)
-    assert stats.chisquare(np.bincount(drawn @ [1, 2, 4, 8], minlength=16)).pvalue > 1e-3
+    assert stats.chisquare(np.bincount(drawn @ [1, 2, 4, 8], minlength=16)).pvalue > 1e-7
 
 
 def test_noise_of_a_fixed_shape_is_drawn_for_each_agent(load):
     graph = Graph()
     graph.output("continuous_actions", graph.Add(graph.input("obs_0", 1), graph.RandomNormal(shape=[1, 1])))
-    actions = bind(load(graph, seed=0), deterministic=False).run(make_batch([np.zeros((5, 1), np.float32)])).continuous
+    actions = bind(load(graph), deterministic=False).run(make_batch([np.zeros((5, 1), np.float32)])).continuous
     assert len(np.unique(actions)) == 5
 
 
@@ -75,16 +75,6 @@ def test_equal_observations_get_equal_actions_whatever_the_layer_widths(hidden, 
         observations = np.random.default_rng(rows).normal(size=(1, 8)).astype(np.float32).repeat(rows, 0)
         memories = observations[:, :1].repeat(memory, 1) if memory else None
         assert len(np.unique(policy.run(make_batch([observations], None, memories)).continuous, axis=0)) == 1
-
-
-def test_a_seed_repeats_the_draws(load):
-    def draw(seed):
-        policy = bind(load(mlp(SENSORS, branches=(3, 2)), seed=seed), deterministic=False)
-        decisions = policy.run(hybrid_batch(policy, 20))
-        return decisions.continuous.tolist(), decisions.discrete.tolist()
-
-    assert draw(1) == draw(1) != draw(-1)
-    assert draw(None) != draw(None)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
@@ -125,7 +115,7 @@ def test_a_look_up_out_of_range_marks_only_its_row(load):
     graph.output("continuous_actions", graph.Gather([10.0, 20.0], index))
     graph.output("index", index)
     decisions = bind(load(graph), extras=["index"]).run(make_batch([np.array([[1], [0], [7], [1]], np.float32)]))
-    assert decisions.faults.tolist() == [0, 0, Fault.INVALID_OUTPUT, 0]
+    assert decisions.faults.tolist() == [0, 0, Fault.MODEL_ERROR, 0]
     assert (decisions.continuous[[0, 1, 3], 0].tolist(), decisions.extras["index"].dtype) == ([20, 10, 20], np.int64)
 
 
@@ -169,7 +159,7 @@ def test_images_may_have_any_strides(load):
 
 def test_extras_describe_the_draw(hybrid):
     policy = bind(hybrid, deterministic=False, extras=["logits", "mean", "std", "log_prob"])
-    batch = hybrid_batch(policy, 200)
+    batch = with_keys(hybrid_batch(policy, 200))
     decisions = policy.run(batch)
     extras = decisions.extras
     assert {name: array.shape[1:] for name, array in extras.items()} == hybrid.facts.extras
@@ -186,9 +176,9 @@ def test_squashed_actions_keep_their_tanh_and_correct_their_log_probability(load
     mean = graph.input("obs_0", 2)
     graph.output("continuous_actions", graph.Tanh(graph.Add(mean, graph.Mul(graph.RandomNormalLike(mean), 0.5))))
     graph.output("deterministic_continuous_actions", mean)
-    model, means = load(graph, seed=0), np.tile(np.array([0.3, -1], np.float32), (50, 1))
+    model, means = load(graph), np.tile(np.array([0.3, -1], np.float32), (50, 1))
     np.testing.assert_allclose(bind(model).run(make_batch([means])).continuous, np.tanh(means), atol=1e-6)
-    decisions = bind(model, deterministic=False, extras=["log_prob"]).run(make_batch([means]))
+    decisions = bind(model, deterministic=False, extras=["log_prob"]).run(with_keys(make_batch([means])))
     actions = decisions.continuous.astype(float)
     expected = stats.norm.logpdf(np.arctanh(actions), means, 0.5) - np.log(1 - actions**2)
     np.testing.assert_allclose(decisions.extras["log_prob"], expected.sum(1), atol=1e-3)

@@ -1,5 +1,7 @@
 """Drives a loaded model directly, with no server."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from policy_broker.compiler.loading import load_model
@@ -32,6 +34,11 @@ def random_masks(random, branches, rows):
 def make_batch(observations, allowed=None, memory=None):
     vectors = [np.zeros((len(observations[0]), 0), np.float32), *(array for array in observations if array.ndim == 2)]
     return Batch(np.concatenate(vectors, 1), [array for array in observations if array.ndim > 2], allowed, memory)
+
+
+def with_keys(batch, step=0):
+    """Fixes the noise, so that a test of a distribution cannot fail by chance."""
+    return replace(batch, noise_keys=np.arange(len(batch), dtype=np.uint64) + step * len(batch))
 
 
 def fresh_memory(policy, rows):

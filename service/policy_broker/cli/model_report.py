@@ -6,7 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
-from policy_broker.inference.batch import Batch, Fault
+from policy_broker.inference.batch import Batch
 from policy_broker.inference.interface import Model, ModelFacts, SpecMismatchError
 from policy_broker.protocol.decoding import ObservationDecoder
 from policy_broker_client.demo import Demo
@@ -20,7 +20,7 @@ _SECONDS_PER_TIMING = 0.1
 
 
 def describe(facts: ModelFacts) -> Iterator[tuple[str, str]]:
-    yield "Era", facts.era
+    yield "Model version", facts.version
     for index, (name, shape) in enumerate(facts.observations.items()):
         yield "" if index else "Inputs", f"{name} {list(shape)}"
     yield "Actions", str(facts.actions)
@@ -68,7 +68,7 @@ def try_on_demo(model: Model, demo: Demo) -> str:
                 raise SpecMismatchError(f"record {number} has a mask of {len(record.action_mask)} for {policy.actions}")
             decisions = policy.run(Batch(observed.vectors, observed.tensors, allowed, memory))
             if decisions.faults is not None and decisions.faults[0]:
-                raise SpecMismatchError(f"record {number} gives {Fault(decisions.faults[0]).name.lower()}")
+                raise SpecMismatchError(f"in record {number}, {decisions.explain(0)}")
             memory = decisions.memory
         except (SpecMismatchError, LimitError) as error:
             raise SpecMismatchError(f"the model does not fit {demo.path.name}: {error}") from error

@@ -13,6 +13,7 @@ from policy_broker.compiler.probing import keeps_rows_apart, warm_up
 from policy_broker.compiler.reading import OnnxSource
 from policy_broker.compiler.source import Source
 from policy_broker.inference.contract import Contract
+from policy_broker.inference.failures import check_device
 from policy_broker.inference.interface import Model, ModelRefusedError
 from policy_broker.inference.model import LoweredModel
 from policy_broker_client.errors import UserError
@@ -58,22 +59,21 @@ def prepare_torch(device: str) -> str:
     return str(torch.__version__)
 
 
-def load_model(
-    model: Path | ModelFiles, *, device: str = "cpu", seed: int | None = None, allow_pt2: bool = False
-) -> Model:
-    """Raises ModelRefusedError and nothing else, whatever the file holds. Pass ModelFiles to learn what was read."""
+def load_model(model: Path | ModelFiles, *, device: str = "cpu", allow_pt2: bool = False) -> Model:
+    """Raises ModelRefusedError whatever the file holds, or DeviceLostError. Pass ModelFiles to learn what was read."""
     files = model if isinstance(model, ModelFiles) else ModelFiles(model)
     # Applies Torch's thread count to the calling thread.
     torch.get_num_threads()
+    target = torch.device(device)
     try:
-        target = torch.device(device)
         contract = _lower(_open(files, allow_pt2), target)
-        warm_up(contract, target)
-        return LoweredModel(contract, target, seed)
+        warm_up(contract)
+        return LoweredModel(contract)
     except ModelRefusedError as error:
         refusal, reason = type(error), str(error)
     except Exception as error:
         refusal, reason = ModelRefusedError, f"{type(error).__name__}: {error}"
+    check_device(target)
     # Raised out here, so that no traceback keeps the weights alive. The reason can quote the file.
     raise refusal(printable(f"{files.path.name} cannot be served: {reason[:_LONGEST_REASON]}"))
 
@@ -93,6 +93,6 @@ def _lower(source: Source, device: torch.device) -> Contract:
     # What is wrong with a graph that fails in a batch shows again, and more plainly, with one agent.
     with suppress(ModelRefusedError):
         contract = lower(source, device, batched=True)
-        if keeps_rows_apart(contract, device):
+        if keeps_rows_apart(contract):
             return contract
     return lower(source, device, batched=False)

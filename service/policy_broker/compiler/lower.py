@@ -40,7 +40,7 @@ def lower(source: Source, device: torch.device, *, batched: bool) -> Contract:
     is_from_trainer = results.version is not None and (results.gaussian is not None or results.is_sampled)
     layers, hidden_units = architecture.body(head) if is_from_trainer else (None, None)
     facts = ModelFacts(
-        era=f"{f'version {results.version}' if results.version else 'no version'}, {source.format}",
+        version=f"{f'version {results.version}' if results.version else 'no version'}, {source.format}",
         observations=feeds.observations,
         actions=results.actions,
         memory_size=sum(map(math.prod, feeds.states.values())),
@@ -58,6 +58,7 @@ def lower(source: Source, device: torch.device, *, batched: bool) -> Contract:
         knows_branches=results.knows_branches,
         is_sampled=results.is_sampled,
         most_rows=_most_rows(list(results.values.values()), device) if batched else 1,
+        device=device,
         compile=Plan(results.values, device).compile,
     )
 

@@ -1,6 +1,7 @@
 """The arrays that go into a policy and come out of it. N counts agents; S is the sum of the branch sizes."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -8,15 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
-Rows = slice | list[int]
+Rows = slice | list[int] | NDArray[np.int64]
 
 
 class Fault(IntEnum):
     """Why one row has no usable action. 0 in `Decisions.faults` means that it has one."""
 
-    INVALID_OBSERVATION = 1  # NaN or infinity went in
-    INVALID_OUTPUT = 2  # NaN, infinity or an index out of range came out
-    ALL_MASKED = 3  # a branch has no allowed action
+    INVALID_OBSERVATION = 1
+    INVALID_OUTPUT = 2
+    ALL_MASKED = 3
+    FORBIDDEN_ACTION = 4
+    OUT_OF_MEMORY = 5
+    MODEL_ERROR = 6
+
+
+_SENTENCES = {
+    Fault.INVALID_OBSERVATION: "the observation holds NaN or infinity",
+    Fault.INVALID_OUTPUT: "the model gave NaN, infinity or an action out of range",
+    Fault.ALL_MASKED: "the mask forbids every action of a branch",
+    Fault.FORBIDDEN_ACTION: "the model chose a forbidden action",
+    Fault.OUT_OF_MEMORY: "the model ran out of memory",
+    Fault.MODEL_ERROR: "the model raised an error",
+}
 
 
 @dataclass(slots=True)
@@ -31,6 +45,8 @@ class Batch:
     allowed: NDArray[np.bool_] | None = None
     # [N, Policy.memory_size], zeros at the start of an episode. None for a policy without memory.
     memory: Floats | None = None
+    # [N]. A row's noise follows from its key alone. None draws noise that nothing repeats.
+    noise_keys: NDArray[np.uint64] | None = None
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -45,6 +61,7 @@ class Batch:
             [tensor[rows] for tensor in self.tensors],
             None if self.allowed is None else self.allowed[rows],
             None if self.memory is None else self.memory[rows],
+            None if self.noise_keys is None else self.noise_keys[rows],
         )
 
 
@@ -62,6 +79,15 @@ class Decisions:
     faults: NDArray[np.uint8] | None = None
     # The further outputs that the policy was bound with, each [N, ...].
     extras: dict[str, NDArray[np.generic]] = field(default_factory=dict)
+    # The error's own message, for the faults that came from one.
+    details: Mapping[Fault, str] | None = None
+
+    def explain(self, row: int) -> str:
+        """Why a faulty row has no action."""
+        assert self.faults is not None
+        fault = Fault(self.faults[row])
+        detail = self.details and self.details.get(fault)
+        return f"{_SENTENCES[fault]}: {detail}" if detail else _SENTENCES[fault]
 
     def take(self, rows: Rows) -> "Decisions":
         return Decisions(
@@ -70,6 +96,7 @@ class Decisions:
             None if self.memory is None else self.memory[rows],
             None if self.faults is None else self.faults[rows],
             {name: values[rows] for name, values in self.extras.items()},
+            self.details,
         )
 
 
@@ -83,9 +110,17 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
             [np.ones((len(batch), width), np.bool_) if batch.allowed is None else batch.allowed for batch in batches]
         )
     memories = [batch.memory for batch in batches if batch.memory is not None]
+    keys = None
+    if any(batch.noise_keys is not None for batch in batches):
+        keys = np.concatenate([_keys(batch) for batch in batches])
     return Batch(
         np.concatenate([batch.vectors for batch in batches]),
         [np.concatenate([batch.tensors[index] for batch in batches]) for index in range(len(first.tensors))],
         allowed,
         np.concatenate(memories) if memories else None,
+        keys,
     )
+
+
+def _keys(batch: Batch) -> NDArray[np.uint64]:
+    return np.frombuffer(os.urandom(8 * len(batch)), np.uint64) if batch.noise_keys is None else batch.noise_keys

@@ -38,14 +38,12 @@ class Branches:
         """[N]. Minus infinity is a sound score for an action that must not be taken, as long as another can be."""
         return np.asarray(np.isfinite(self._highest(_masked(scores, allowed))).all(1))
 
-    def are_legal(self, indices: NDArray[np.int64 | np.float32], allowed: Flags | None) -> Flags:
+    def are_in_range(self, indices: NDArray[np.int64 | np.float32]) -> Flags:
         """[N]"""
-        is_legal = (indices >= 0) & (indices < self._sizes)
+        is_in_range = (indices >= 0) & (indices < self._sizes)
         if indices.dtype.kind == "f":
-            is_legal &= indices == np.floor(indices)
-        if allowed is not None:
-            is_legal &= self.at(allowed, np.where(is_legal, indices, 0).astype(np.int64))
-        return np.asarray(is_legal.all(1))
+            is_in_range &= indices == np.floor(indices)
+        return np.asarray(is_in_range.all(1))
 
     def at(self, table: NDArray[Scalar], indices: Indices) -> NDArray[Scalar]:
         """[N, K] from [N, S]"""

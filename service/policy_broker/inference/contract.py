@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+import numpy as np
+import torch
+
 from policy_broker.inference.batch import Batch
 from policy_broker.inference.interface import ModelFacts
 from policy_broker.inference.noise import Noise
@@ -36,4 +39,22 @@ class Contract:
     is_sampled: bool
     # The most agents that a program takes at once.
     most_rows: int
+    device: torch.device
     compile: Callable[[Sequence[str]], Program]
+
+    def probe_batch(self, rows: int, *, masked: bool = False) -> Batch:
+        """The same at every call. A model that loaded has run the batch of one row without an error."""
+        facts = self.facts
+        generator = np.random.default_rng(0)
+
+        def draw(*shape: int) -> np.ndarray:
+            return generator.random((rows, *shape), np.float32)
+
+        shapes = facts.observations.values()
+        return Batch(
+            draw(sum(shape[0] for shape in shapes if len(shape) == 1)),
+            [draw(*shape) for shape in shapes if len(shape) != 1],
+            draw(sum(facts.actions.branches)) < 0.75 if masked and facts.actions.branches else None,
+            draw(facts.memory_size) if facts.memory_size else None,
+            np.arange(rows, dtype=np.uint64),
+        )

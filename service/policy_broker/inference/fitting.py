@@ -37,7 +37,7 @@ class Arrangement:
             batch.tensors[source] if isinstance(source, int) else np.zeros((len(batch), *source), np.float32)
             for source in self.tensor_sources
         ]
-        return Batch(vectors, tensors, batch.allowed, batch.memory)
+        return Batch(vectors, tensors, batch.allowed, batch.memory, batch.noise_keys)
 
 
 def fit_sensors(observations: Mapping[str, Shape], sensors: tuple[Shape, ...]) -> Arrangement:

@@ -20,11 +20,16 @@ class SpecMismatchError(UserError):
     """The model does not fit this caller. The message names the tensor, what came and what was expected."""
 
 
+class DeviceLostError(Exception):
+    """The device fails every call, for every model. Only a new process can use it again."""
+
+
 @dataclass(frozen=True, slots=True)
 class ModelFacts:
     """What the graph and a probe run show. Shapes leave out the batch axis; None means that the graph does not tell."""
 
-    era: str
+    # The model version and the file's format, in words.
+    version: str
     # By canonical name, the observation inputs only. Images are [channels, height, width].
     observations: Mapping[str, Shape]
     # For a graph that gives only the sum of its branch sizes, this has one branch of that size.
@@ -42,7 +47,7 @@ class ModelFacts:
 
 
 class Policy(Protocol):
-    """A model set up for one kind of caller. Only one thread runs it at a time."""
+    """A model set up for one kind of caller. Safe to run from many threads."""
 
     @property
     def actions(self) -> ActionSpec: ...
@@ -52,7 +57,7 @@ class Policy(Protocol):
         """Floats an agent, opaque to the caller. Covers all that passes from step to step, previous actions too."""
 
     def run(self, batch: Batch) -> Decisions:
-        """Decides for one or more agents. No row affects another, whatever it holds."""
+        """Decides for one or more agents. No row affects another, whatever it holds. Raises DeviceLostError."""
 
 
 class Model(Protocol):

@@ -3,15 +3,11 @@
 import threading
 from collections.abc import Hashable
 
-import numpy as np
-import torch
-
 from policy_broker.inference.batch import Batch
 from policy_broker.inference.contract import Contract
 from policy_broker.inference.fitting import fit_actions, fit_sensors
 from policy_broker.inference.interface import Policy, SpecMismatchError
 from policy_broker.inference.named_tensors import Tensors, model_spec, read_batch
-from policy_broker.inference.noise import RandomNoise, Silence
 from policy_broker.inference.policy import ProgramPolicy
 from policy_broker_client.spec import BehaviorSpec
 
@@ -20,11 +16,9 @@ _MOST_REMEMBERED = 256
 
 
 class LoweredModel:
-    def __init__(self, contract: Contract, device: torch.device, seed: int | None) -> None:
+    def __init__(self, contract: Contract) -> None:
         self.facts = contract.facts
         self._contract = contract
-        self._device = device
-        self._seeds = np.random.SeedSequence(None if seed is None else seed % 2**64)
         self._spec = model_spec(contract)
         self._lock = threading.Lock()
         self._by_request: dict[Hashable, Policy] = {}
@@ -43,8 +37,7 @@ class LoweredModel:
         fit = (arrangement, actions, deterministic, extras)
         with self._lock:
             if (policy := self._by_fit.get(fit)) is None:
-                noise = Silence(self._device) if deterministic else RandomNoise(self._seeds.spawn(1)[0], self._device)
-                policy = ProgramPolicy(self._contract, actions, arrangement, noise, extras)
+                policy = ProgramPolicy(self._contract, actions, arrangement, extras, deterministic=deterministic)
             for policies, key in ((self._by_fit, fit), (self._by_request, request)):
                 policies[key] = policy
                 if len(policies) > _MOST_REMEMBERED:

@@ -6,12 +6,15 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from policy_broker.inference.batch import Floats
 
 _CPU = torch.device("cpu")
 _POOL_SIZE = 2**13
 _SMALLEST_UNIFORM = 2**-25
+# SplitMix64's step from one state to the next.
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Noise(Protocol):
@@ -37,9 +40,43 @@ class Silence:
         return np.zeros(shape, np.float32)
 
 
+class KeyedNoise:
+    """For one run. Each key seeds a SplitMix64 stream, and each draw takes the next numbers of every row's stream."""
+
+    def __init__(self, keys: NDArray[np.uint64], device: torch.device = _CPU) -> None:
+        # Unmixed, keys that differ by a multiple of the step would give the same stream, shifted.
+        self._seeds = _mix(keys + _GAMMA)[:, None]
+        self._device = device
+        self._drawn = 0
+
+    def normal(self, shape: Sequence[int]) -> torch.Tensor:
+        normal: torch.Tensor = torch.special.ndtri(self.uniform(shape))
+        return normal
+
+    def uniform(self, shape: Sequence[int]) -> torch.Tensor:
+        return torch.from_numpy(self._next(shape)).to(self._device)
+
+    def gumbel(self, shape: Sequence[int]) -> Floats:
+        return -np.log(-np.log(self._next(shape)))
+
+    def _next(self, shape: Sequence[int]) -> Floats:
+        """Uniform, and never 0 or 1. Raises ValueError for a shape that does not divide among the rows."""
+        start = self._drawn
+        self._drawn += math.prod(shape) // len(self._seeds)
+        bits = _mix(self._seeds + np.arange(start + 1, self._drawn + 1, dtype=np.uint64) * _GAMMA)
+        return ((bits >> 40 | 1).astype(np.float32) * np.float32(2**-24)).reshape(shape)
+
+
+def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    state = (state ^ state >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ state >> 27) * np.uint64(0x94D049BB133111EB)
+    return state ^ state >> np.uint64(31)
+
+
 class RandomNoise:
-    def __init__(self, seed: np.random.SeedSequence, device: torch.device = _CPU) -> None:
-        generator = torch.Generator().manual_seed(int(seed.generate_state(1, np.uint64)[0]))
+    def __init__(self, device: torch.device = _CPU) -> None:
+        generator = torch.Generator()
+        generator.seed()
 
         def uniform(count: int) -> torch.Tensor:
             return torch.rand(count, generator=generator)
@@ -66,11 +103,16 @@ class _Pool:
 
     def __init__(self, draw: Callable[[int], torch.Tensor]) -> None:
         self._draw = draw
-        self._unused: Floats = np.empty(0, np.float32)
+        # A thread pops the array that it takes from, so no other can take the same numbers.
+        self._unused: list[Floats] = []
 
     def take(self, shape: Sequence[int]) -> Floats:
-        count, unused = math.prod(shape), self._unused
+        count = math.prod(shape)
+        try:
+            unused = self._unused.pop()
+        except IndexError:
+            unused = np.empty(0, np.float32)
         if count > len(unused):
             unused = self._draw(max(count, _POOL_SIZE)).numpy()
-        self._unused = unused[count:]
+        self._unused.append(unused[count:])
         return unused[:count].reshape(shape)

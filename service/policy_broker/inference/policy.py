@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from policy_broker.inference.batch import Batch, Decisions, Fault, Floats
-from policy_broker.inference.branches import Branches, Flags
+from policy_broker.inference.branches import Branches, Flags, Indices
 from policy_broker.inference.contract import Contract, Result
+from policy_broker.inference.failures import PROGRAM_ERRORS, Failure, check_device, isolate_failures
 from policy_broker.inference.fitting import Arrangement
-from policy_broker.inference.noise import Noise
+from policy_broker.inference.noise import KeyedNoise, RandomNoise, Silence
 from policy_broker_client import tensor_names as names
 from policy_broker_client.spec import ActionSpec
 
@@ -26,13 +28,16 @@ class ProgramPolicy:
         contract: Contract,
         actions: ActionSpec,
         arrangement: Arrangement | None,
-        noise: Noise,
         extras: frozenset[str],
+        *,
+        deterministic: bool,
     ) -> None:
         self.actions = actions
         self.memory_size = contract.facts.memory_size
         self._arrangement = None if arrangement is None or arrangement.changes_nothing else arrangement
-        self._noise = noise
+        self._contract = contract
+        self._deterministic = deterministic
+        self._noise = Silence(contract.device) if deterministic else RandomNoise(contract.device)
         self._most_rows = contract.most_rows
         self._is_sampled = contract.is_sampled
         self._branches = Branches(actions.branches) if actions.branches else None
@@ -44,47 +49,68 @@ class ProgramPolicy:
             for name in self._extras
         ]
         self._program = contract.compile([*_ALWAYS, *further])
-        self._extra_shapes = {name: contract.facts.extras[name] for name in extras}
 
     def run(self, batch: Batch) -> Decisions:
         # Applies Torch's thread count to the calling thread. Without it, oneDNN starts a team for each gRPC thread.
         torch.get_num_threads()
         if self._arrangement is not None:
             batch = self._arrangement.apply(batch)
-        rows = len(batch.vectors)
-        if rows > self._most_rows:
-            return self._run_in_parts(batch, math.ceil(rows / self._most_rows))
-        return self._run_part(batch)
-
-    def _run_in_parts(self, batch: Batch, count: int) -> Decisions:
-        # Parts of one size use the same kernels, so equal observations get equal actions.
-        bounds = [len(batch) * index // count for index in range(count + 1)]
-        return _joined([self._run_part(batch.take(slice(start, stop))) for start, stop in pairwise(bounds)])
-
-    def _run_part(self, batch: Batch) -> Decisions:
         inputs = (
             [batch.vectors, *batch.tensors] if batch.memory is None else [batch.vectors, *batch.tensors, batch.memory]
         )
         if all(map(_is_surely_finite, inputs)):
-            return self._decide(batch)
+            return self._run_finite(batch)
         is_sound = np.logical_and.reduce([_finite_rows(array) for array in inputs])
         vectors, *tensors = (np.nan_to_num(array, posinf=0, neginf=0) for array in inputs)
         memory = None if batch.memory is None else tensors.pop()
-        decisions = self._decide(Batch(vectors, tensors, batch.allowed, memory))
+        decisions = self._run_finite(Batch(vectors, tensors, batch.allowed, memory, batch.noise_keys))
         decisions.faults = _marked(decisions.faults, is_sound, Fault.INVALID_OBSERVATION)
         return decisions
 
-    def _decide(self, batch: Batch) -> Decisions:
+    def _run_finite(self, batch: Batch) -> Decisions:
         rows = len(batch.vectors)
         try:
-            results = self._program(self._noise, batch)
-            for result in results:
-                if result is not None and len(result) != rows:
-                    raise ValueError("the graph does not hold for a batch of this size")
-        except (RuntimeError, IndexError, ValueError):
-            # A graph that looks something up by an observation fails for a value out of range. Halving finds
-            # the row, or a size that works.
-            return self._run_in_parts(batch, 2) if rows > 1 else self._failed_row()
+            if rows <= self._most_rows:
+                return self._decide(batch)
+            # Parts of one size use the same kernels, so equal observations get equal actions.
+            count = math.ceil(rows / self._most_rows)
+            bounds = [rows * index // count for index in range(count + 1)]
+            return _joined([self._decide(batch.take(slice(start, stop))) for start, stop in pairwise(bounds)])
+        except PROGRAM_ERRORS:
+            check_device(self._contract.device)
+        return self._retry(batch)
+
+    def _retry(self, batch: Batch) -> Decisions:
+        parts: list[tuple[Indices, Decisions]] = []
+
+        def attempt(rows: Indices) -> Failure | None:
+            try:
+                parts.append((rows, self._decide(batch.take(rows))))
+            except PROGRAM_ERRORS as error:
+                check_device(self._contract.device)
+                return Failure.of(error)
+            return None
+
+        failed = isolate_failures(len(batch), self._most_rows, attempt, cache(self._fails_probe))
+        parts += [(rows, self._failed_rows(len(rows), failure.fault)) for rows, failure in failed]
+        decisions = _joined([part for _, part in parts]).take(np.concatenate([rows for rows, _ in parts]).argsort())
+        decisions.details = {failure.fault: failure.message for _, failure in failed}
+        return decisions
+
+    def _fails_probe(self) -> bool:
+        try:
+            self._program(Silence(self._contract.device), self._contract.probe_batch(1))
+        except PROGRAM_ERRORS:
+            return True
+        return False
+
+    def _decide(self, batch: Batch) -> Decisions:
+        rows, keys = len(batch.vectors), batch.noise_keys
+        noise = self._noise if keys is None or self._deterministic else KeyedNoise(keys, self._contract.device)
+        results = self._program(noise, batch)
+        for result in results:
+            if result is not None and len(result) != rows:
+                raise ValueError("the graph does not hold for a batch of this size")
 
         continuous, scores, discrete, memory, *further = results
         faults = None
@@ -101,13 +127,17 @@ class ProgramPolicy:
             if scores is not None and not _is_surely_finite(scores):
                 faults = _marked(faults, branches.has_best(scores, allowed), Fault.INVALID_OUTPUT)
             if discrete is None:
-                discrete = branches.best(
-                    scores + self._noise.gumbel(scores.shape) if self._is_sampled else scores, allowed
-                )
+                discrete = branches.best(scores + noise.gumbel(scores.shape) if self._is_sampled else scores, allowed)
             else:
-                is_legal = branches.are_legal(discrete, allowed)
-                faults = _marked(faults, is_legal, Fault.INVALID_OUTPUT)
-                discrete = np.where(is_legal[:, None], discrete, 0).astype(np.int64)
+                is_in_range = branches.are_in_range(discrete)
+                discrete = np.where(is_in_range[:, None], discrete, 0).astype(np.int64)
+                if allowed is not None:
+                    # An arg-max of NaN can land on a forbidden action, and the NaN is then the cause.
+                    is_allowed = np.asarray(branches.at(allowed, discrete).all(1))
+                    faults = _marked(
+                        faults, is_allowed if faults is None else is_allowed | (faults > 0), Fault.FORBIDDEN_ACTION
+                    )
+                faults = _marked(faults, is_in_range, Fault.INVALID_OUTPUT)
             if allowed is not None and np.count_nonzero(has_choice := branches.has_choice(allowed)) < has_choice.size:
                 faults = _marked(faults, np.asarray(has_choice.all(1)), Fault.ALL_MASKED)
             if self._remembers_actions:
@@ -129,14 +159,14 @@ class ProgramPolicy:
             taken = branches.at(logits, decisions.discrete).sum(1)
             extras[names.LOG_PROB] = taken + extras[names.LOG_PROB] if self.actions.continuous else taken
 
-    def _failed_row(self) -> Decisions:
+    def _failed_rows(self, rows: int, fault: Fault) -> Decisions:
         return Decisions(
-            np.zeros((1, self.actions.continuous), np.float32),
-            np.zeros((1, len(self.actions.branches)), np.int64),
-            np.zeros((1, self.memory_size), np.float32) if self.memory_size else None,
-            np.full(1, Fault.INVALID_OUTPUT, np.uint8),
+            np.zeros((rows, self.actions.continuous), np.float32),
+            np.zeros((rows, len(self.actions.branches)), np.int64),
+            np.zeros((rows, self.memory_size), np.float32) if self.memory_size else None,
+            np.full(rows, fault, np.uint8),
             # Booleans, because joining them to the sound rows keeps the type of those.
-            {name: np.zeros((1, *shape), np.bool_) for name, shape in self._extra_shapes.items()},
+            {name: np.zeros((rows, *self._contract.facts.extras[name]), np.bool_) for name in self._extras},
         )
 
 

@@ -52,8 +52,7 @@ class Worker:
         from policy_broker.compiler.loading import load_model, prepare_torch
 
         settings = self._settings
-        seed = None if settings.seed is None else (settings.seed + self._number) % 2**32
-        loader = partial(load_model, device=settings.device, seed=seed, allow_pt2=settings.allow_pt2)
+        loader = partial(load_model, device=settings.device, allow_pt2=settings.allow_pt2)
         torch_version = prepare_torch(settings.device)
         # Spares every later full collection a walk through Torch's objects, which would stall all players.
         gc.freeze()

@@ -21,11 +21,7 @@ from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecor
 from policy_broker_client.wire.actions import ActionEncoder, idle_actions, read_masks
 from policy_broker_client.wire.handshake import split_behavior_key
 
-_FAULTS = {
-    Fault.INVALID_OBSERVATION: (Fallback.INVALID_OBSERVATION, "sent NaN or infinity, where numbers were expected"),
-    Fault.INVALID_OUTPUT: (Fallback.INVALID_OUTPUT, "got NaN, infinity or an index out of range from the model"),
-    Fault.ALL_MASKED: (Fallback.ALL_MASKED, "masked every action of a branch, where one must be allowed"),
-}
+_FAULTS = {fault: Fallback[fault.name] for fault in Fault}
 
 
 @dataclass(slots=True)
@@ -206,9 +202,11 @@ class PolicySession:
             return None
         self._observe_queue(run.job.started - run.job.submitted)
         if decisions.faults is not None:
-            for fault, (reason, what) in _FAULTS.items():
-                if places := [run.places[index] for index in np.flatnonzero(decisions.faults == fault).tolist()]:
-                    self._idle(turn, places, reason, f"agent {turn.records[turn.live[places[0]]].id} {what}")
+            for fault, reason in _FAULTS.items():
+                if rows := np.flatnonzero(decisions.faults == fault).tolist():
+                    places = [run.places[row] for row in rows]
+                    agent_id = turn.records[turn.live[places[0]]].id
+                    self._idle(turn, places, reason, f"agent {agent_id}: {decisions.explain(rows[0])}")
         idle = turn.idle.intersection(run.places) if turn.idle else ()
         if decisions.memory is not None:
             memories = decisions.memory.view(f"V{len(run.engine.fresh_memory)}").ravel().tolist()

@@ -29,6 +29,9 @@ class Fallback(StrEnum):
     INVALID_MASK = "invalid_mask"
     ALL_MASKED = "all_masked"
     INVALID_OUTPUT = "invalid_output"
+    FORBIDDEN_ACTION = "forbidden_action"
+    OUT_OF_MEMORY = "out_of_memory"
+    MODEL_ERROR = "model_error"
     INTERNAL_ERROR = "internal_error"
 
 

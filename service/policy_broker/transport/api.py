@@ -80,7 +80,7 @@ def _act(broker: Broker, request: api.ActRequest) -> api.ActResponse:
     model, decisions = broker.act(behavior, inputs, extras=frozenset(extras), deterministic=deterministic)
     if decisions.faults is not None and decisions.faults.any():
         row = int(np.flatnonzero(decisions.faults)[0])
-        raise _explain_fault(Fault(decisions.faults[row]), row, inputs, model)
+        raise _explain_fault(Fault(decisions.faults[row]), decisions.explain(row), row, inputs, model)
     response = api.ActResponse(model=model)
     pack_tensors(_outputs(decisions), response.outputs)
     return response
@@ -101,13 +101,13 @@ def _check_input(name: str, array: Array) -> None:
         raise MalformedRequestError(f"{name!r} may hold only 1, which allows an action, and 0")
 
 
-def _explain_fault(fault: Fault, row: int, inputs: Mapping[str, Array], model: str) -> Exception:
+def _explain_fault(fault: Fault, cause: str, row: int, inputs: Mapping[str, Array], model: str) -> Exception:
     if fault is Fault.ALL_MASKED:
         return MalformedRequestError(f"{names.ACTION_MASKS!r} allows no action on a branch in row {row}; 1 allows")
     for name, array in inputs.items():
         if not (np.abs(array[row].astype(np.float64)) <= np.finfo(np.float32).max).all():
             return MalformedRequestError(f"{name!r} has NaN, infinity or a number too large for float32 in row {row}")
-    return _UnusableOutputError(f"the model {model} gave NaN, infinity or an impossible action for row {row}")
+    return _UnusableOutputError(f"{model} has no action for row {row}: {cause}")
 
 
 def _outputs(decisions: Decisions) -> dict[str, Array]:

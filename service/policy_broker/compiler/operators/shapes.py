@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from policy_broker.compiler.graph_limits import MAX_NODES, Cost
 from policy_broker.compiler.operators.dtypes import torch_dtype
+from policy_broker.compiler.operators.indices import checked_indices
 from policy_broker.compiler.operators.operator import Operator, free
 
 
@@ -66,12 +67,12 @@ def slice_axes(
     return x
 
 
-def _from_start(indices: Tensor, length: int) -> Tensor:
-    return torch.where(indices < 0, indices + length, indices).long()
+def _coordinates(indices: Tensor, lengths: tuple[int, ...]) -> tuple[Tensor, ...]:
+    return tuple(checked_indices(part, lengths[axis]) for axis, part in enumerate(indices.unbind(-1)))
 
 
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    picked = x.index_select(axis, _from_start(indices, x.shape[axis]).reshape(-1))
+    picked = x.index_select(axis, checked_indices(indices, x.shape[axis]).reshape(-1))
     axis %= x.dim()
     return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
@@ -81,7 +82,7 @@ def _gather_cost(x: Tensor, indices: Tensor, *, axis: int = 0) -> Cost:
 
 
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, _from_start(indices, x.shape[axis]))
+    return x.gather(axis, checked_indices(indices, x.shape[axis]))
 
 
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
@@ -89,7 +90,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
         torch.arange(length, device=x.device).reshape(-1, *[1] * (indices.dim() - 2 - axis))
         for axis, length in enumerate(x.shape[:batch_dims])
     ]
-    return x[(*leading, *indices.long().unbind(-1))]
+    return x[(*leading, *_coordinates(indices, x.shape[batch_dims:]))]
 
 
 def _gather_nd_cost(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Cost:
@@ -97,7 +98,7 @@ def _gather_nd_cost(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Cost:
 
 
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
-    indices = _from_start(indices, x.shape[axis])
+    indices = checked_indices(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
     torch_name = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}[reduction]
@@ -105,7 +106,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
 
 
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return x.index_put(indices.long().unbind(-1), updates, accumulate={"none": False, "add": True}[reduction])
+    return x.index_put(_coordinates(indices, x.shape), updates, accumulate={"none": False, "add": True}[reduction])
 
 
 def expand(x: Tensor, sizes: list[int]) -> Tensor:
@@ -153,7 +154,10 @@ def _range_cost(start: Tensor, limit: Tensor, delta: Tensor) -> Cost:
 
 def one_hot(indices: Tensor, depth: float | list[float], values: Tensor, *, axis: int = -1) -> Tensor:
     classes = int(np.asarray(depth).item())
-    hot = _from_start(indices, classes).unsqueeze(-1) == torch.arange(classes, device=indices.device)
+    # A comparison and no lookup: ONNX gives an index out of range a row with nothing hot.
+    hot = torch.where(indices < 0, indices + classes, indices).long().unsqueeze(-1) == torch.arange(
+        classes, device=indices.device
+    )
     return torch.where(hot, values[1], values[0]).movedim(-1, axis)
 
 
