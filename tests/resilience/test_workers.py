@@ -2,10 +2,12 @@
 
 import os
 import re
+import shutil
 import signal
 import sys
 from contextlib import ExitStack, suppress
 
+import onnx
 import psutil
 import pytest
 
@@ -13,7 +15,7 @@ from policy_broker.config.settings import Settings
 from policy_broker.process.supervisor import Supervisor
 from policy_broker_client.errors import UserError
 from resilience.parts import Crowd, RunningRelay, frozen
-from support.behaviors import ACTIONS, BALL, point
+from support.behaviors import ACTIONS, BALL, assert_same, episode, point, write_ball
 from support.broker import RunningBroker, eventually, free_port, run_cli
 from support.playing import connect, decide, record
 
@@ -30,6 +32,10 @@ def broker(models):
 
 def workers(broker):
     return {worker["worker"]: worker["pid"] for worker in broker.status()["workers"]}
+
+
+def model_names(broker):
+    return {model["model"] for model in broker.status()["models"]}
 
 
 def counters(broker):
@@ -125,6 +131,30 @@ def test_dead_workers_are_replaced_while_relayed_players_play_on(broker):
     assert_none_fell(before, counters(broker))
     assert not workers(broker).keys() & old.keys()
     assert broker.metric("worker_restarts_total") == restarts + 2
+
+
+def test_a_new_worker_serves_the_last_good_models(tmp_path):
+    cut, deleted = tmp_path / "cut", tmp_path / "deleted"
+    for seed, folder in enumerate((cut, deleted)):
+        folder.mkdir()
+        write_ball(folder / "Ball.onnx", seed)
+    onnx.save(onnx.load(deleted / "Ball.onnx"), deleted / "Ball.onnx", save_as_external_data=True, size_threshold=0)
+    config = {"deterministic": True, "behaviors": {"Ball": {"teams": {0: str(cut), 1: str(deleted)}}}}
+    with RunningBroker("--workers", 2, config=config) as broker:
+        first = model_names(broker)
+        write_ball(cut / "Ball.onnx", seed=2)
+        eventually(lambda: len(first & model_names(broker)) == 1)
+        names = model_names(broker)
+        expected = [episode(folder / "Ball.onnx", point(0)) for folder in (cut, deleted)]
+        os.truncate(cut / "Ball.onnx", 100)
+        shutil.rmtree(deleted)
+        for pid in workers(broker).values():
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: broker.log.count("event=worker_ready") == 4 or "not exist" in broker.log, timeout=100)
+        assert model_names(broker) == names
+        for team, actions in enumerate(expected):
+            with connect(broker, {f"Ball?team={team}": ACTIONS[BALL]}) as player:
+                assert_same(decide(player, f"Ball?team={team}", record(0, point(0))), actions)
 
 
 @pytest.mark.parametrize("count", [1, 2])

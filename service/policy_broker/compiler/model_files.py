@@ -20,14 +20,28 @@ class ModelFiles:
         # Those asked for so far, even if missing. A model that is renamed still names its old side file.
         self.side_files: set[Path] = set()
         self._versions: dict[Path, tuple[int, int, int]] = {}
-        self._hash = hashlib.sha256()
+        # What has been read, by location, offset and size. A second load of this object needs no disk.
+        self._contents: dict[tuple[str, int, int] | None, bytes] = {}
 
     @property
     def digest(self) -> str:
         """Of the bytes that were read, and so of the very model that is served."""
-        return self._hash.hexdigest()[:8]
+        digest = hashlib.sha256()
+        for content in self._contents.values():
+            digest.update(content)
+        return digest.hexdigest()[:8]
 
     def read_model(self) -> bytes:
+        if None not in self._contents:
+            self._contents[None] = self._read_model()
+        return self._contents[None]
+
+    def read_weights(self, location: str, offset: int, size: int) -> bytes:
+        if (location, offset, size) not in self._contents:
+            self._contents[location, offset, size] = self._read_weights(location, offset, size)
+        return self._contents[location, offset, size]
+
+    def _read_model(self) -> bytes:
         with _system_errors(self.path):
             if not self.path.is_file():
                 raise ModelRefusedError("there is no such file")
@@ -35,7 +49,7 @@ class ModelFiles:
             check_model_size(size)
             return self._read(self.path, 0, size)
 
-    def read_weights(self, location: str, offset: int, size: int) -> bytes:
+    def _read_weights(self, location: str, offset: int, size: int) -> bytes:
         location = location.removeprefix("./")
         path = self.path.with_name(PureWindowsPath(location).name or "?")
         self.side_files.add(path)
@@ -60,7 +74,6 @@ class ModelFiles:
         version = status.st_ino, status.st_mtime_ns, status.st_size
         if self._versions.setdefault(path, version) != version:
             raise UnreadableModelError(f"{path.name} changed while it was being read")
-        self._hash.update(content)
         return content
 
 

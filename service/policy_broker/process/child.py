@@ -1,15 +1,18 @@
 """The program of one worker process. It answers the supervisor's questions over a pipe, and ends when that closes."""
 
 import logging
+import os
+import pickle
 import signal
 import sys
 import threading
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
-from policy_broker.process.worker import Worker
+from policy_broker.process.worker import DRAINING, Worker
 from policy_broker_client import logs
 from policy_broker_client.errors import UserError
 
@@ -19,7 +22,9 @@ class Topic(Enum):
 
     METRICS = auto()
     STATUS = auto()
-    READY = auto()
+    STARTED = auto()
+    NOT_READY_REASON = auto()
+    SNAPSHOT = auto()
     FAILED = auto()
 
 
@@ -29,23 +34,26 @@ class _Child:
         self._speaking = threading.Lock()
         self._stop: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
 
-    def run(self) -> None:
-        settings, hosts, port, number = self._pipe.recv()
+    def run(self, arguments_file: int) -> None:
+        with os.fdopen(arguments_file, "rb") as file:
+            settings, hosts, port, number, snapshots = pickle.load(file)
         # It may come twice: from the supervisor, and from a service manager that signals every process.
         signal.signal(signal.SIGTERM, lambda *_: self._stop.put(None))
         logs.configure_logging(logging.getLevelNamesMapping()[settings.log_level.upper()], worker=number)
         try:
-            self._serve(Worker(settings, hosts, port, number))
+            self._serve(Worker(settings, hosts, port, number), snapshots)
         except UserError as error:
             self._tell(Topic.FAILED, str(error))
             sys.exit(1)
 
-    def _serve(self, worker: Worker) -> None:
+    def _serve(self, worker: Worker, snapshots: list[bytes]) -> None:
+        worker.on_readiness = partial(self._tell, Topic.NOT_READY_REASON)
         threading.Thread(target=self._answer, args=(worker,), name="supervisor", daemon=True).start()
         try:
-            worker.start()
+            worker.start(snapshots, lambda *snapshot: self._tell(Topic.SNAPSHOT, snapshot))
+            snapshots.clear()
             self._report(worker, Topic.METRICS)
-            self._tell(Topic.READY)
+            self._tell(Topic.STARTED)
             self._stop.get()
         finally:
             worker.stop()
@@ -58,18 +66,17 @@ class _Child:
                     self._report(worker, self._pipe.recv())
         finally:
             # The supervisor is gone, and /readyz with it. Free the port for its successor without the usual delay.
-            worker.ready = False
+            worker.set_readiness(DRAINING)
             self._stop.put(None)
 
     def _report(self, worker: Worker, topic: Topic) -> None:
         with self._speaking, suppress(OSError):  # counted under the lock, or an older count could follow a newer one
             self._pipe.send((topic, worker.collect() if topic is Topic.METRICS else worker.status()))
 
-    def _tell(self, topic: Topic, text: str = "") -> None:
+    def _tell(self, topic: Topic, news: object = None) -> None:
         with self._speaking, suppress(OSError):
-            self._pipe.send((topic, text))
+            self._pipe.send((topic, news))
 
 
 def main() -> None:
-    with suppress(EOFError):
-        _Child(Connection(int(sys.argv[1]))).run()
+    _Child(Connection(int(sys.argv[1]))).run(int(sys.argv[2]))

@@ -14,6 +14,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from prometheus_client.metrics_core import Metric
 
 from policy_broker_client.addresses import listen
+from policy_broker_client.logs import printable
 
 _TEXT = "text/plain; charset=utf-8"
 
@@ -22,7 +23,7 @@ class Observable(Protocol):
     """One worker, or all of them together."""
 
     @property
-    def ready(self) -> bool: ...
+    def not_ready_reason(self) -> str | None: ...
 
     def collect(self) -> Iterable[Metric]: ...
 
@@ -73,14 +74,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _page(self, path: str) -> tuple[HTTPStatus, str, bytes]:
         source = self.server.source
+        reason = source.not_ready_reason
         match path:
             case "/metrics":
                 return HTTPStatus.OK, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(source)
             case "/status":
-                status = {"ready": source.ready, **source.status()}
+                status = {"ready": not reason, "not_ready_reason": reason, **source.status()}
                 return HTTPStatus.OK, "application/json", json.dumps(status).encode()
-            case "/readyz" if not source.ready:
-                return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"not ready\n"
+            case "/readyz" if reason:
+                return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, f"not ready: {printable(reason)}\n".encode()
             case "/readyz" | "/healthz":
                 return HTTPStatus.OK, _TEXT, b"ok\n"
         return HTTPStatus.NOT_FOUND, _TEXT, b"Try /metrics, /status, /healthz or /readyz.\n"

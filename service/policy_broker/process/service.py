@@ -24,12 +24,14 @@ class Ports(NamedTuple):
 
 @contextmanager
 def running(settings: Settings) -> Iterator[Ports]:
-    """Yields once the service is ready, and drains on the way out."""
+    """Yields once the port serves, with or without a model, and drains on the way out."""
     hosts = listening_hosts(settings.host)
     # A mistake is reported before anything starts.
     check_exposure(settings, hosts)
     server_credentials(settings)
-    sources = list(Sources(settings).watched)
+    configured = Sources(settings)
+    configured.require_paths()
+    sources = list(configured.watched)
     for source in sources:
         _refuse_folder_of_runs(source)
     _refuse_other_formats(sources, allow_pt2=settings.allow_pt2)

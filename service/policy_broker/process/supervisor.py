@@ -1,6 +1,8 @@
 """Several worker processes on one port. The kernel deals out the connections; this keeps the workers alive."""
 
 import itertools
+import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 
 from policy_broker.config.settings import Settings
 from policy_broker.process.child import Topic
+from policy_broker.process.worker import DRAINING, STARTING
 from policy_broker.telemetry.merge import MergedMetrics, merge_status
 from policy_broker_client import logs
 from policy_broker_client.addresses import listen
@@ -37,7 +40,8 @@ class _Process:
     number: int
     popen: subprocess.Popen[bytes]
     pipe: Connection
-    ready: bool = False
+    started: bool = False
+    not_ready_reason: str | None = STARTING
     failure: str = ""
     status: dict[str, Any] | None = None
     # When each unanswered question was asked. It is not repeated, so a stuck worker's pipe never fills.
@@ -73,6 +77,8 @@ class Supervisor:
         self._processes: list[_Process] = []
         self._keepers: list[threading.Thread] = []
         self._metrics = MergedMetrics()
+        # The bytes of each entry's last good model, for workers that start after its file is broken or gone.
+        self._snapshots: dict[str, bytes] = {}
         self._restarts = 0
         self._started = False
         self._stopping = False
@@ -80,16 +86,19 @@ class Supervisor:
         self._changed = threading.Condition()
 
     @property
-    def ready(self) -> bool:
+    def not_ready_reason(self) -> str | None:
         """One worker is enough: one that is starting holds its calls."""
-        return self._started and not self._stopping and self._ready_count() > 0
+        if self._stopping or not self._started:
+            return DRAINING if self._stopping else STARTING
+        reasons = [process.not_ready_reason for process in self._processes.copy() if process.started]
+        return None if None in reasons else next(iter(reasons), "no worker is running")
 
     def start(self) -> None:
         with self._changed:
             for _ in range(self._settings.workers):
                 self._keepers.append(threading.Thread(target=self._keep, args=(self._spawn(),), name="keeper"))
                 self._keepers[-1].start()
-            self._changed.wait_for(lambda: self._start_failure or self._ready_count() == self._settings.workers)
+            self._changed.wait_for(lambda: self._start_failure or self._started_count() == self._settings.workers)
             if self._start_failure:
                 raise UserError(self._start_failure)
             self._started = True
@@ -111,11 +120,11 @@ class Supervisor:
     def collect(self) -> list[Metric]:
         with self._changed:
             self._ask(Topic.METRICS)
-            if self._ready_count():
+            if self._started_count():
                 self._metrics.forget_retired_models()
             return [
                 *self._metrics.collect(),
-                GaugeMetricFamily("policy_broker_workers", "Worker processes that serve.", self._ready_count()),
+                GaugeMetricFamily("policy_broker_workers", "Worker processes that serve.", self._started_count()),
                 CounterMetricFamily("policy_broker_worker_restarts", "Worker processes replaced.", self._restarts),
             ]
 
@@ -124,12 +133,12 @@ class Supervisor:
             self._ask(Topic.STATUS)
             return merge_status({each.number: each.status for each in self._processes if each.status}) | {
                 "workers": [
-                    {"worker": each.number, "pid": each.popen.pid, "ready": each.ready} for each in self._processes
+                    {"worker": each.number, "pid": each.popen.pid, "ready": each.started} for each in self._processes
                 ]
             }
 
-    def _ready_count(self) -> int:
-        return sum(process.ready for process in self._processes.copy())
+    def _started_count(self) -> int:
+        return sum(process.started for process in self._processes.copy())
 
     def _ask(self, topic: Topic) -> None:
         now = monotonic()
@@ -143,15 +152,16 @@ class Supervisor:
 
     def _spawn(self) -> _Process:
         ours, theirs = Pipe()
-        with theirs:
+        number = next(self._numbers)
+        # A file in memory: a pipe would block here until the worker had read all the models.
+        with theirs, os.fdopen(os.memfd_create("worker-arguments"), "w+b") as arguments:
+            pickle.dump((self._settings, self._hosts, self._port, number, list(self._snapshots.values())), arguments)
+            arguments.seek(0)
+            files = [theirs.fileno(), arguments.fileno()]
             # A session of its own keeps the terminal's Ctrl-C from it. -P keeps the working folder off its path.
-            command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())]
-            popen = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        process = _Process(next(self._numbers), popen, ours)
-        with suppress(OSError):
-            ours.send((self._settings, self._hosts, self._port, process.number))
+            command = [sys.executable, "-P", "-c", _PROGRAM, *map(str, files)]
+            popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files, start_new_session=True)
+        process = _Process(number, popen, ours)
         self._processes.append(process)
         return process
 
@@ -213,8 +223,12 @@ class Supervisor:
                 process.status = answer
             case Topic.FAILED:
                 process.failure = answer
-            case Topic.READY:
-                process.ready = True
+            case Topic.NOT_READY_REASON:
+                process.not_ready_reason = answer
+            case Topic.SNAPSHOT:
+                self._snapshots.update([answer])
+            case Topic.STARTED:
+                process.started = True
                 logs.info("worker_ready", worker=process.number, pid=process.popen.pid)
 
 

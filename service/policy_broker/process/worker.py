@@ -1,11 +1,11 @@
-"""One process that serves players: the core, its gRPC port, and the chores that keep both current."""
+"""One process that serves players: the core, its gRPC port, and the periodic tasks that keep both current."""
 
 import gc
 import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from policy_broker.transport.server import GrpcServer
 from policy_broker_client import logs
 from policy_broker_client.addresses import open_peers
 
+STARTING, DRAINING = "starting", "draining"
 MODEL_POLL_SECONDS = 0.5
 SWEEP_SECONDS = 1.0
 # A sweep costs more the more connections there are, and must not reach the slowest 1% of steps.
@@ -31,11 +32,13 @@ YOUNG_OBJECTS = 10_000
 class Worker:
     def __init__(self, settings: Settings, hosts: list[str], port: int, number: int = 0) -> None:
         """Listens at once. Calls wait until `start` has loaded the models. No two workers have the same number."""
-        self.ready = False
+        self.not_ready_reason: str | None = STARTING
+        self.on_readiness: Callable[[str | None], None] = lambda _: None
+        self._readiness_lock = threading.Lock()
         self._settings = settings
         self._number = number
         self._stopping = threading.Event()
-        self._chores: list[threading.Thread] = []
+        self._tasks: list[threading.Thread] = []
         metrics = Metrics()
         self._recorder = None
         if settings.record:
@@ -47,7 +50,8 @@ class Worker:
         threading.excepthook = self._exit_at_once
         self._server = GrpcServer(self._broker, hosts, port)
 
-    def start(self) -> None:
+    def start(self, snapshots: Iterable[bytes] = (), on_snapshot: Callable[[str, bytes], None] | None = None) -> None:
+        """The snapshots pass the last good models from one worker to its replacement."""
         # Torch takes a second to import, and the port must be open before that.
         from policy_broker.compiler.loading import load_model, prepare_torch
 
@@ -57,30 +61,42 @@ class Worker:
         # Spares every later full collection a walk through Torch's objects, which would stall all players.
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
+        catalog = self._broker.catalog
+        catalog.restore(snapshots, loader)
+        catalog.on_snapshot = on_snapshot
         self._broker.start(loader, torch_version)
         placement = Placement(self._number, enabled=settings.pin_cores)
 
         def refresh_models() -> None:
             placement.free_this_thread()
             self._broker.refresh_models(loader)
+            self.set_readiness(catalog.not_ready_reason())
 
+        self._server.open()
+        self.set_readiness(catalog.not_ready_reason())
         self._repeat("models", MODEL_POLL_SECONDS, refresh_models)
         self._repeat("placement", SWEEP_SECONDS, placement.review)
         self._repeat("old-models", SWEEP_SECONDS, self._broker.roster.tidy)
         self._repeat("players", SWEEP_SECONDS, partial(self._broker.roster.sweep, open_peers), SWEEP_SHARE)
-        self._server.open()
-        self.ready = True
+
+    def set_readiness(self, not_ready_reason: str | None) -> None:
+        """Draining is final."""
+        with self._readiness_lock:
+            if self.not_ready_reason not in (not_ready_reason, DRAINING):
+                self._server.set_healthy(not_ready_reason is None)
+                self.not_ready_reason = not_ready_reason
+                self.on_readiness(not_ready_reason)
 
     def stop(self) -> None:
         """Reports not ready, gives load balancers time to notice, finishes the calls in flight and sends GOAWAY."""
-        was_ready, self.ready = self.ready, False
-        self._server.set_healthy(False)
-        if was_ready:
+        was_serving = self.not_ready_reason not in (STARTING, DRAINING)
+        self.set_readiness(DRAINING)
+        if was_serving:
             time.sleep(self._settings.drain_seconds)
         self._server.stop()
         self._stopping.set()
-        for chore in self._chores:
-            chore.join()
+        for task in self._tasks:
+            task.join()
         self._broker.roster.close()
         if self._recorder:
             self._recorder.close()
@@ -101,7 +117,7 @@ class Worker:
         finally:
             os._exit(1)
 
-    def _repeat(self, name: str, seconds: float, chore: Callable[[], None], share: float = math.inf) -> None:
+    def _repeat(self, name: str, seconds: float, task: Callable[[], None], share: float = math.inf) -> None:
         """It pauses for longer than `seconds` if it would otherwise take more than `share` of a core."""
 
         def loop() -> None:
@@ -109,10 +125,10 @@ class Worker:
             while not self._stopping.wait(max(seconds, min(used / share, LONGEST_PAUSE_SECONDS))):
                 started = time.thread_time()
                 try:
-                    chore()
+                    task()
                 except Exception:
                     logs.exception("chore_failed", chore=name)
                 used = time.thread_time() - started
 
-        self._chores.append(threading.Thread(target=loop, name=name, daemon=True))
-        self._chores[-1].start()
+        self._tasks.append(threading.Thread(target=loop, name=name, daemon=True))
+        self._tasks[-1].start()

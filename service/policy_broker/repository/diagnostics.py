@@ -17,7 +17,7 @@ _MISSPELLING_CUTOFF = 0.8
 Finding = tuple[str, str]
 
 
-class Advice:
+class Diagnostics:
     def __init__(self, sources: Sources) -> None:
         # The behaviors that each source holds, wanted or not. None for one that is no folder.
         self.held: dict[Path, list[str] | None] = {}

@@ -9,7 +9,7 @@ from policy_broker.repository.discovery import ModelFile
 from policy_broker.repository.loaded import LoadedModel
 
 
-class Slot:
+class ModelEntry:
     """Only a new or changed file that loads replaces the model. A broken or deleted one changes nothing."""
 
     def __init__(self, on_refusal: Callable[[ModelFile, str], None]) -> None:
@@ -43,7 +43,7 @@ class Slot:
             if settle and file not in last_seen:
                 break
             try:
-                self._replace(file, load(file))
+                self.replace(file, load(file))
             except ModelRefusedError as error:
                 self._refuse(file, error)
                 failure = self.failure = failure or (file.path.name, str(error))
@@ -62,6 +62,6 @@ class Slot:
             self._refused.add(file)
             self._on_refusal(file, str(error))
 
-    def _replace(self, file: ModelFile, model: LoadedModel) -> None:
+    def replace(self, file: ModelFile, model: LoadedModel) -> None:
         self._older = [weakref.ref(older) for older in self.versions() if older.name != model.name]
         self.current, self._current_file = model, file

@@ -10,7 +10,6 @@ from policy_broker_client.errors import UserError
 
 class Sources:
     def __init__(self, settings: Settings) -> None:
-        """Raises if a path is missing."""
         self._settings = settings
         self.keys = settings.behaviors.keys()
         # Each path under `behaviors`, with its key.
@@ -26,6 +25,9 @@ class Sources:
             named.setdefault(path, set()).add(name)
         # Each file or folder, with the behaviors wanted from it, or None for all.
         self.watched: dict[Path, set[str] | None] = {**named, self.default: None} if self.default else {**named}
+
+    def require_paths(self) -> None:
+        """For the start of the service only: a path that goes missing later changes nothing."""
         for path in self.watched:
             if not path.exists():
                 raise UserError(explain_missing(path, "Name a model file, or a folder that holds models."))

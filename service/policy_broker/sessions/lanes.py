@@ -7,7 +7,7 @@ from time import monotonic
 
 from policy_broker.inference.batcher import Batcher
 from policy_broker.inference.interface import SpecMismatchError
-from policy_broker.repository.entry import Slot
+from policy_broker.repository.entry import ModelEntry
 from policy_broker.repository.loaded import LoadedModel
 from policy_broker.sessions.context import Context
 from policy_broker.telemetry.session_report import Fallback, SessionReport
@@ -112,7 +112,9 @@ class Router:
             reason, detail = Fallback.NO_MODEL, self._context.catalog.explain_absence(self._behavior, self._team)
         return Route([Lane(shapes, None, None, reason, detail)], [1])
 
-    def _newest_fitting(self, slot: Slot, shapes: Shapes, current: list[Lane], misfits: dict[str, str]) -> Lane | None:
+    def _newest_fitting(
+        self, slot: ModelEntry, shapes: Shapes, current: list[Lane], misfits: dict[str, str]
+    ) -> Lane | None:
         for model in slot.versions():
             for lane in current:
                 if lane.engine and lane.engine.model is model:

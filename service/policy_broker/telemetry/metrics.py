@@ -145,6 +145,7 @@ class Metrics:
             Histogram, "batch_size", "Agents in one run of a model.", ("model",), buckets=[4**n for n in range(8)]
         )
         self.model_loads = add(Counter, "model_loads", "Model files read.", ("result",))
+        self.models_loaded = add(Gauge, "models_loaded", "Models that are loaded for new episodes.").labels()
         self.refused_models = add(Gauge, "refused_models", "Model files that are refused or absent.").labels()
         self.model_misfits = add(
             Counter, "model_misfits", "Times that a model did not fit a player's behavior.", by_model

@@ -46,7 +46,6 @@ class GrpcServer:
 
     def open(self) -> None:
         self._gate.open()
-        self.set_healthy(True)
 
     def set_healthy(self, healthy: bool) -> None:
         status = health_pb2.HealthCheckResponse.SERVING if healthy else health_pb2.HealthCheckResponse.NOT_SERVING
