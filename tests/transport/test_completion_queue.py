@@ -1,0 +1,93 @@
+"""What the event loop assumes of grpcio's private API."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from policy_broker_client.errors import UserError
+from policy_broker_client.serving.completion_queue import CompletionQueue
+from support.broker import eventually
+from support.playing import raw_channel
+
+METHOD = "/test.Echo/Echo"
+
+
+@pytest.fixture
+def port():
+    server = grpc.server(ThreadPoolExecutor(1))
+    queue = CompletionQueue(server, [METHOD])
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    queue.start()
+    with raw_channel(address) as channel:
+        yield SimpleNamespace(queue=queue, server=server, channel=channel, call=channel.unary_unary(METHOD).future)
+    stopped = server.stop(0)
+    queue.close()
+    assert stopped.wait(30)
+
+
+def test_a_call_brings_its_bytes_peer_and_metadata_and_is_answered_from_any_thread(port):
+    future = port.call(b"ping", metadata=[("key", "value")])
+    (call,) = port.queue.take(30)
+    assert (call.method, call.request, call.metadata["key"]) == (METHOD, b"ping", "value")
+    assert call.peer.startswith("ipv4:127.0.0.1:")
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(call.reply, b"pong")
+    assert future.result(30) == b"pong"
+    eventually(lambda: not port.queue.take(0) and port.queue.open_calls == 0)
+
+
+def test_a_failure_carries_its_status_and_its_text_is_cut_to_fit(port):
+    future = port.call(b"")
+    port.queue.take(30)[0].fail(grpc.StatusCode.NOT_FOUND, "語\ud800" * 10_000)
+    assert (future.code(), future.details()) == (grpc.StatusCode.NOT_FOUND, "語?" * 300)
+
+
+def test_more_calls_than_waiting_requests_all_arrive_and_are_taken_together(port):
+    futures, takes = [port.call(b"%d" % number) for number in range(600)], []
+    while sum(takes) < len(futures):
+        calls = port.queue.take(30)
+        takes.append(len(calls))
+        for call in calls:
+            call.reply(call.request)
+    assert [int(future.result(30)) for future in futures] == list(range(600))
+    assert max(takes) > 1
+
+
+def test_a_call_with_no_message_never_shows(port):
+    future = port.channel.stream_unary(METHOD).future(iter(()))
+    eventually(lambda: port.queue.take(0) or future.done())
+    assert future.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_wake_ends_a_wait_even_after_the_last_call_has_finished(port):
+    future = port.call(b"")
+    port.queue.take(30)[0].reply(b"")
+    future.result(30)
+    port.queue.wake()
+    assert port.queue.take(3600) == []
+
+
+def test_a_call_in_hand_can_be_answered_after_the_server_has_begun_to_stop(port):
+    future = port.call(b"")
+    (call,) = port.queue.take(30)
+    port.server.stop(30)
+    call.reply(b"last")
+    assert future.result(30) == b"last"
+
+
+def test_a_grpcio_without_the_private_calls_gets_a_clear_error():
+    with pytest.raises(UserError, match=r"grpcio \S+ lacks what Policy Broker needs.*_cy_server"):
+        CompletionQueue(object(), [METHOD])
+    program = (
+        "import grpc._cython.cygrpc as core; del core.ReceiveCloseOnServerOperation;"
+        "import policy_broker_client.serving.completion_queue"
+    )
+    assert (
+        "lacks what Policy Broker needs"
+        in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    )
