@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client.metrics_core import Metric
 
+from policy_broker.config.environment_parameters import EnvironmentParameters
 from policy_broker.config.settings import Settings
 from policy_broker.errors import UnknownBehaviorError
 from policy_broker.inference.batch import Decisions
@@ -31,14 +32,17 @@ class Broker:
         self.catalog = Catalog(settings, metrics)
         context = Context(settings, self.catalog, self.analytics, recorder, Random(settings.seed))
         self.roster = Roster(context)
-        self._conversations = Conversations(context, self.roster, worker)
+        self.parameters = EnvironmentParameters(settings)
+        self._conversations = Conversations(context, self.roster, self.parameters, worker)
         self.exchange = self._conversations.exchange
 
     def start(self, loader: Loader, torch_version: str) -> None:
         self._conversations.torch_version = torch_version
+        self.parameters.refresh()
         self.catalog.refresh(loader, settle=False)
 
     def refresh_models(self, loader: Loader) -> None:
+        self.parameters.refresh()
         self.catalog.refresh(loader)
         self.metrics.forget_retired_models(self.catalog.models_in_use())
 
@@ -90,6 +94,8 @@ class Broker:
     def status(self) -> dict[str, Any]:
         return {
             "version": __version__,
+            "access": self.settings.access,
+            **self.parameters.status(),
             "models": [
                 {
                     "behavior": behavior,

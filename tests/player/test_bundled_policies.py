@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 import policy_broker
-from policy_broker_client.player.agent_groups import SceneCast, step
+from policy_broker_client.player.agent_groups import SceneAgents, step
 from policy_broker_client.player.communicator import Communicator
 from policy_broker_client.player.run import PlayOptions, play
 from policy_broker_client.player.scenes import Corridor
@@ -48,12 +48,12 @@ def test_the_corridor_drops_to_chance_without_memory(broker, withheld, low, high
 
     ids = itertools.count()
     with Communicator(broker.address) as player:
-        cast = SceneCast(player, WatchedCorridor(32, np.random.default_rng(1), {}.get), ids, Score("Corridor"))
+        group = SceneAgents(player, WatchedCorridor(32, np.random.default_rng(1), {}.get), ids, Score("Corridor"))
         for _ in range(100):
             if withheld:
                 # The broker keeps memory by id, so a new id starts with none.
-                cast.ids = [next(ids) for _ in cast.ids]
-            step(player, [cast])
+                group.ids = [next(ids) for _ in group.ids]
+            step(player, [group])
     assert len(doors) > 300
     assert low <= np.mean(doors) <= high
 

@@ -1,11 +1,11 @@
-"""The scenes' rules, and what a cast of their agents puts on the wire."""
+"""The scenes' rules, and what a group of their agents puts on the wire."""
 
 import itertools
 
 import numpy as np
 import pytest
 
-from policy_broker_client.player.agent_groups import SceneCast, step
+from policy_broker_client.player.agent_groups import SceneAgents, step
 from policy_broker_client.player.communicator import Communicator
 from policy_broker_client.player.scenes import SCENES, Balance, Corridor, MaskedGrid
 from policy_broker_client.player.scenes.corridor import FORWARD, LEFT
@@ -71,10 +71,10 @@ def corridor_steps(server, replies):
     """What a player sends of one agent in a corridor of length 1, given these replies, and the agent's score."""
     score = Score("Corridor")
     with Communicator(server.address) as player:
-        cast = SceneCast(player, start(Corridor, corridor_length=1), itertools.count(5), score)
+        group = SceneAgents(player, start(Corridor, corridor_length=1), itertools.count(5), score)
         server.script += replies
         for _ in replies:
-            step(player, [cast])
+            step(player, [group])
     return [request.unity_output.rl_output for request in server.requests[2:-1]], score
 
 

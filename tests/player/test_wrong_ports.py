@@ -1,5 +1,9 @@
 """`play` against a real broker's ports that are not for it."""
 
+import socket
+import threading
+from contextlib import suppress
+
 import pytest
 
 from support.broker import RunningBroker, run_cli
@@ -20,3 +24,17 @@ def test_the_mistake_is_named(broker, port, text):
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert text in line
+
+
+def test_a_published_port_whose_broker_is_still_starting():
+    def hang_up():
+        with suppress(OSError):
+            while True:
+                listener.accept()[0].close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(30)
+        threading.Thread(target=hang_up, daemon=True).start()
+        result = run_cli("play", "--to", f"127.0.0.1:{listener.getsockname()[1]}")
+    assert result.returncode == 1
+    assert "still starting" in result.stderr

@@ -31,7 +31,7 @@ def test_another_major_version_is_refused_at_the_hello(broker):
 
 def test_the_game_is_left_alone_and_each_player_has_its_own_seed(broker):
     with connect(broker, {}) as first, connect(broker, {}) as second:
-        assert (first.engine_settings, first.environment_parameters, first.server.num_areas) == ({}, {}, 0)
+        assert (first.engine_settings, first.environment_parameters, first.server.num_areas) == ({}, {}, 1)
         assert 100 <= first.seed < second.seed
 
 

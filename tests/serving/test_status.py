@@ -21,7 +21,7 @@ from support.playing import connect, record
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=time.monotonic())
-    for module in ("analytics.session_report", "sessions.roster"):
+    for module in ("telemetry.session_report", "sessions.roster"):
         monkeypatch.setattr(f"policy_broker.{module}.monotonic", lambda: clock.now)
     return clock
 

@@ -1,5 +1,6 @@
 """The `policy-broker` command as the client installs it alone. The server adds its own commands to the same app."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -38,6 +39,9 @@ def build_app(*server_commands: Callable[..., None]) -> typer.Typer:
 def run(app: typer.Typer) -> None:
     # gRPC's core prints notes on routine events, such as each GOAWAY, in a format of its own.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A pipe on Windows has a legacy encoding, which lacks most scripts.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="policy-broker")
     except UserError as error:

@@ -1,4 +1,4 @@
-"""A broker's /status, as tables and as advice."""
+"""A broker's /status, as tables and as diagnostics."""
 
 import json
 from collections import defaultdict
@@ -56,6 +56,8 @@ def show_status(status: Document, console: Console) -> None:
     connected = sum(player["connected"] for player in players)
     state = "ready" if status["ready"] else "not ready"
     console.print(_text(f"Policy Broker {status['version']}: {state}. Players connected: {connected}."))
+    if "access" in status:
+        console.print(_text(f"Who may connect: {status['access']}."), soft_wrap=True)
     models = [
         (
             model["behavior"],
@@ -67,13 +69,25 @@ def show_status(status: Document, console: Console) -> None:
         for model in status["models"]
     ]
     _print_table(console, ("Behavior", "Model", "Observations", "Actions", "Memory"), models)
+    parameters = [
+        (each["name"], _parameter_value(each["value"]), each["source"])
+        for each in status.get("environment_parameters", ())
+    ]
+    _print_table(console, ("Environment parameter", "Value", "From"), parameters)
     columns = ("Player", "Behavior", "Team", "Model", "Agents", "Decisions", "Idle", "Return")
     _print_table(console, columns, list(_session_rows(players)))
-    for line in _advice(status):
+    for line in _diagnostics(status):
         console.print(_text(f"! {line}", "yellow"), soft_wrap=True)
     for seconds, line in _player_notes(status)[:MOST_ROWS]:
         note = _text(f"! Now: {line}", "yellow") if seconds < CURRENT_SECONDS else _text(f"{_ago(seconds)}: {line}")
         console.print(note, soft_wrap=True)
+
+
+def _parameter_value(value: float | Document) -> str:
+    if not isinstance(value, dict):
+        return str(value)
+    numbers = ", ".join(f"{name} {number}" for name, number in value["sampler_parameters"].items())
+    return f"{value['sampler_type']}: {numbers}"
 
 
 def _session_rows(players: list[Document]) -> Iterator[tuple[object, ...]]:
@@ -94,9 +108,10 @@ def _session_rows(players: list[Document]) -> Iterator[tuple[object, ...]]:
             )
 
 
-def _advice(status: Document) -> Iterator[str]:
+def _diagnostics(status: Document) -> Iterator[str]:
     for refused in status["refused_models"]:
         yield refused["reason"]
+    yield from status.get("environment_problems", ())
     if status["ready"] and not status["models"]:
         yield "No model is loaded. Put a <Behavior>.onnx in the models folder: it is picked up within seconds."
     if not status["players"]:

@@ -28,7 +28,7 @@ def why_unreachable(error: grpc.RpcError, *, tls: bool) -> str | None:
         return cause
     if not tls and any(sign in text for sign in _HANG_UPS):
         return (
-            "it hung up at once, as a TLS port does (use a relay with --tls or --ca-file) "
-            "or a proxy with no broker reachable"
+            "it hung up at once. Either the broker behind a published port or proxy is still starting (try again, or "
+            "give `play` --wait 60), or this is a TLS port (use a relay with --tls or --ca-file)"
         )
     return f"no broker reachable: {printable(details)}"

@@ -17,6 +17,9 @@ from policy_broker.config.yaml_files import read_yaml
 from policy_broker_client.errors import UserError
 
 _PATH_KEYS = ("models", "record", "token_file", "tls_cert", "tls_key")
+# A secret that failed to arrive must not leave the broker open.
+_NEVER_BLANK = ("token", "token_file")
+_BLANK = "is set but blank. Give it a value, or remove it to serve with no token"
 _CASE_SENSITIVE_VARIABLES = (f"{ENVIRONMENT_PREFIX}BEHAVIORS__", f"{ENVIRONMENT_PREFIX}ENVIRONMENT_PARAMETERS__")
 _SECTIONS: dict[str, type[BaseModel]] = {"engine": EngineSettings, "behaviors": BehaviorSettings}
 # What users write at the top level, and the setting that they mean by it.
@@ -32,7 +35,6 @@ _VARIABLE_OF_OTHERS = re.compile(
 # By pydantic's error type, within one section or anywhere. Its own words name Python types and no remedy.
 _PLAIN_WORDS = {
     "behaviors.model_type": "must hold settings. For a model, write {model: PATH}",
-    "environment_parameters.float_type": "must be a number. Only constants are supported, not samplers or curricula",
     **dict.fromkeys(("model_type", "dict_type"), "must hold `key: value` lines"),
     **dict.fromkeys(("float_type", "float_parsing"), "must be a plain number, such as 9 or 0.5"),
     "path_type": "must be one path. Put it in quotes if it looks like a number or a date",
@@ -57,6 +59,12 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
             dotenv_settings: PydanticBaseSettingsSource,
             file_secret_settings: PydanticBaseSettingsSource,
         ) -> tuple[PydanticBaseSettingsSource, ...]:
+            # The layers are merged in depth, which would blend two samplers of one name and ignore an empty table.
+            above, below = (layer.get("environment_parameters") for layer in (env_settings(), from_file))
+            if isinstance(above, dict) and isinstance(below, dict):
+                from_file["environment_parameters"] = {
+                    name: below[name] for name in below if above and name not in above
+                }
             return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
 
     try:
@@ -75,6 +83,8 @@ def _check_variable(variable: str) -> None:
         raise UserError(f"{variable}: a name would lose its letter case. Use the config file, or JSON in {whole}")
     meanings = _MEANINGS | {"config": "config"}
     name = variable[len(ENVIRONMENT_PREFIX) :].lower()
+    if name in _NEVER_BLANK and not os.environ[variable].strip():
+        raise UserError(f"{variable} {_BLANK}")
     if variable.upper() in map(_variable, meanings.values()) or _VARIABLE_OF_OTHERS.match(
         f"{name}={os.environ[variable]}"
     ):
@@ -89,7 +99,11 @@ def _variable(setting: str) -> str:
 
 
 def _read_config(config: Path) -> dict[str, Any]:
-    values = _without_blanks(read_yaml(config))
+    written = read_yaml(config)
+    for key in _NEVER_BLANK:
+        if key in written and (written[key] is None or not str(written[key]).strip()):
+            raise UserError(f"{config}: {key} {_BLANK}")
+    values = _without_blanks(written)
     behaviors = values.get("behaviors")
     sections = [each for each in behaviors.values() if isinstance(each, dict)] if isinstance(behaviors, dict) else []
     if "default_settings" in values or any("trainer_type" in behavior for behavior in sections):
@@ -119,8 +133,9 @@ def _read_config(config: Path) -> dict[str, Any]:
 
 def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
     """A section whose lines are all commented out reads as null. The copy also parts sections that share an anchor."""
+    as_written = ("model", "teams", "environment_parameters")
     return {
-        key: _without_blanks(value) if isinstance(value, dict) and key not in ("model", "teams") else value
+        key: _without_blanks(value) if isinstance(value, dict) and key not in as_written else value
         for key, value in values.items()
         if value is not None
     }

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from policy_broker.config.samplers import Float32, Int32, Sampler, ascii_name, read_value
+
 ENVIRONMENT_PREFIX = "POLICY_BROKER_"
 BUNDLED_POLICIES = Path(__file__).parents[1] / "policies"
 
@@ -43,20 +45,14 @@ def _lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _ascii_only(key: str) -> str:
-    if not key.isascii():
-        raise ValueError("Unity reads parameter names as ASCII")
-    return key
-
-
 Count = Annotated[int, Field(ge=1, lt=2**31)]
-Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
-Float32 = Annotated[float, Field(gt=-3e38, lt=3e38)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, le=10**9)]
 UserPath = Annotated[Path, AfterValidator(_expand_home)]
 # Model files or folders, each with its share of the episodes. A lone path stands for all of them.
 Split = Annotated[dict[UserPath, Annotated[Float32, Field(gt=0)]], Field(min_length=1), BeforeValidator(_as_split)]
+ParameterName = Annotated[str, AfterValidator(ascii_name)]
+ParameterValue = Annotated[float | Sampler, BeforeValidator(read_value)]
 
 
 class _Section(BaseModel):
@@ -81,6 +77,7 @@ class EngineSettings(_Section):
 class BehaviorSettings(_Section):
     model: Split | None = None
     teams: dict[int, Split] = {}
+    split_by: Literal["group", "agent", "player"] = "group"
     deterministic: bool | None = None
     uncompressed_images: Literal["as_trained", "true_image"] = "as_trained"
 
@@ -113,9 +110,10 @@ class Settings(BaseSettings):
     drain_seconds: Seconds = 0
     log_level: Annotated[Literal["info", "warning", "error"], BeforeValidator(_lower_case)] = "info"
 
-    num_areas: Count | None = None
+    num_areas: Count = 1
     engine: EngineSettings = EngineSettings()
-    environment_parameters: dict[Annotated[str, AfterValidator(_ascii_only)], Float32] = {}
+    # None sends the served run's, and {} sends none. A name with no value is left to the game.
+    environment_parameters: dict[ParameterName, ParameterValue | None] | None = None
     behaviors: Annotated[dict[str, BehaviorSettings], AfterValidator(_by_bare_name)] = {}
 
     @model_validator(mode="after")
@@ -123,6 +121,15 @@ class Settings(BaseSettings):
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("set tls_cert and tls_key together")
         return self
+
+    @property
+    def access(self) -> str:
+        """Who may connect."""
+        if self.token or self.token_file:
+            return f"callers with a token, {'over' if self.tls_cert else 'without'} TLS"
+        if self.allow_unauthenticated and self.host != "localhost":
+            return f"anyone who can reach {self.host}, with no token"
+        return "any program on this machine"
 
     def behavior(self, name: str) -> BehaviorSettings:
         return self.behaviors.get(behavior_of(name)) or BehaviorSettings()

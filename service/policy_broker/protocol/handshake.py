@@ -8,15 +8,15 @@ from policy_broker.errors import UnsupportedVersionError
 from policy_broker_client.stubs.communicator_objects import unity_pb2
 from policy_broker_client.wire.actions import step_reply
 from policy_broker_client.wire.handshake import COMMUNICATION_VERSION, STATUS_OK, Version, parse_version
-from policy_broker_client.wire.side_channels import EngineSetting, engine_frame, parameter_frame
+from policy_broker_client.wire.side_channels import EngineSetting, engine_frame
 
 # No number in it: package 1.0.8 falls back to its own model if it finds one above 0.25.
 _TRAINER_PACKAGE = "policy-broker"
 
 
 @dataclass(frozen=True, slots=True)
-class Greeting:
-    # "reconnect": a step came with no hello. "failover": a relay resumed a conversation that began elsewhere.
+class Handshake:
+    # "reconnect": a step came with no handshake. "failover": a relay resumed a conversation that began elsewhere.
     arrival: Literal["hello", "reconnect", "failover"]
     package_text: str = ""
     communication_text: str = ""
@@ -28,27 +28,27 @@ class Greeting:
         return self.arrival != "hello"
 
 
-def read_hello(hello: unity_pb2.UnityRLInitializationOutputProto, *, resumed: bool) -> Greeting:
-    package, communication = hello.package_version[:64], hello.communication_version[:64]
+def read_handshake(request: unity_pb2.UnityRLInitializationOutputProto, *, resumed: bool) -> Handshake:
+    package, communication = request.package_version[:64], request.communication_version[:64]
     if resumed and not communication:  # the relay, too, met this player in mid-run
-        return Greeting("reconnect")
+        return Handshake("reconnect")
     version = parse_version(communication)
     if version is None or version[0] != 1:
         raise UnsupportedVersionError(
             f"This player speaks communication version {communication!r}, and the broker speaks 1.0 to 1.5. "
             "Use com.unity.ml-agents 1.0.0 or later."
         )
-    return Greeting("failover" if resumed else "hello", package, communication, parse_version(package), version)
+    return Handshake("failover" if resumed else "hello", package, communication, parse_version(package), version)
 
 
-def hello_reply(settings: Settings, seed: int) -> bytes:
+def handshake_reply(settings: Settings, seed: int) -> bytes:
     capabilities = dict.fromkeys(unity_pb2.UnityRLCapabilitiesProto.DESCRIPTOR.fields_by_name, True)
     initialization = unity_pb2.UnityRLInitializationInputProto(
         seed=seed,
         communication_version=COMMUNICATION_VERSION,
         package_version=_TRAINER_PACKAGE,
         capabilities=unity_pb2.UnityRLCapabilitiesProto(**capabilities),
-        num_areas=settings.num_areas or 0,
+        num_areas=settings.num_areas,
     )
     return unity_pb2.UnityMessageProto(
         header=unity_pb2.HeaderProto(status=STATUS_OK),
@@ -56,8 +56,8 @@ def hello_reply(settings: Settings, seed: int) -> bytes:
     ).SerializeToString()
 
 
-def setup_reply(settings: Settings) -> bytes:
-    """Answers the second call, whose side channel lands before the first episode. Holds only what is configured."""
+def setup_reply(settings: Settings, parameter_frames: bytes) -> bytes:
+    """Answers the second call, whose side channel lands before the first episode."""
     engine = settings.engine
     values = {
         EngineSetting.RESOLUTION: (engine.width, engine.height),
@@ -68,5 +68,4 @@ def setup_reply(settings: Settings) -> bytes:
     }
     configured = {setting: [value for value in given if value is not None] for setting, given in values.items()}
     frames = [engine_frame(setting, *given) for setting, given in configured.items() if given]
-    frames += [parameter_frame(key, value) for key, value in settings.environment_parameters.items()]
-    return step_reply(side_channel=b"".join(frames))
+    return step_reply(side_channel=b"".join(frames) + parameter_frames)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from policy_broker.config.environment_parameters import EnvironmentParameters
 from policy_broker.errors import MalformedRequestError, RefusalError, UnknownSessionError
-from policy_broker.protocol.handshake import Greeting, hello_reply, read_hello, setup_reply
+from policy_broker.protocol.handshake import Handshake, handshake_reply, read_handshake, setup_reply
 from policy_broker.sessions.context import Context
 from policy_broker.sessions.player import Player, Step
 from policy_broker.sessions.roster import Roster
@@ -44,13 +45,14 @@ class _Pending(NamedTuple):
 
 
 class Conversations:
-    def __init__(self, context: Context, roster: Roster, worker: int) -> None:
+    def __init__(self, context: Context, roster: Roster, parameters: EnvironmentParameters, worker: int) -> None:
         self.torch_version = ""
         self._context = context
         self._roster = roster
         seed = context.settings.seed
-        self._first_seed = (context.random.getrandbits(31) if seed is None else seed) + worker * _SEEDS_PER_WORKER
-        self._setup_reply = setup_reply(context.settings)
+        self._seed = context.random.getrandbits(31) if seed is None else seed
+        self._first_player = worker * _SEEDS_PER_WORKER
+        self._parameters = parameters
         self._observe_decode = context.analytics.metrics.stage("decode")
         self._observe_total = context.analytics.metrics.stage("total")
 
@@ -83,7 +85,7 @@ class Conversations:
             raise MalformedRequestError(f"the header's status is {status}, where Unity sends 200 or 400")
         is_step = output.HasField("step")
         if not is_step and output.HasField("initialization"):
-            return self._hello(call, key, output.initialization)
+            return self._handshake(call, key, output.initialization)
 
         player = self._roster.get(key) or self._adopt(call)
         player.lock.acquire()
@@ -93,8 +95,9 @@ class Conversations:
             if call.session and call.sequence != player.sequence + 1:
                 return self._repeat(call, player)
             if not is_step:
-                player.sequence, player.last_reply = call.sequence, self._setup_reply
-                return self._setup_reply
+                frames = self._parameters.frames(self._seed, self._first_player + player.number)
+                player.sequence, player.last_reply = call.sequence, setup_reply(self._context.settings, frames)
+                return player.last_reply
             pending = _Pending(call, player, player.begin(output, call.request))
             self._observe_decode(perf_counter() - started)
             return pending
@@ -113,22 +116,24 @@ class Conversations:
         self._observe_total(perf_counter() - started)
         return reply
 
-    def _hello(self, call: Call, key: Hashable, hello: bytes) -> bytes:
-        greeting = read_hello(UnityRLInitializationOutputProto.FromString(hello), resumed=call.sequence > 0)
-        player = self._roster.join(key, greeting, call.peer)
+    def _handshake(self, call: Call, key: Hashable, request: bytes) -> bytes:
+        handshake = read_handshake(UnityRLInitializationOutputProto.FromString(request), resumed=call.sequence > 0)
+        player = self._roster.join(key, handshake, call.peer)
         settings = self._context.settings
-        if not greeting.mid_run:
-            event = environment_event(settings, self.torch_version, len(self._roster.present()))
-            versions = greeting.package_text, greeting.communication_text
+        if not handshake.mid_run:
+            event = environment_event(
+                settings, self._parameters.values(), self.torch_version, len(self._roster.present())
+            )
+            versions = handshake.package_text, handshake.communication_text
             self._context.analytics.environment_initialized(event, "broker", *versions)
         player.sequence = call.sequence
-        player.last_reply = hello_reply(settings, (self._first_seed + player.number - 1) % 2**31)
+        player.last_reply = handshake_reply(settings, (self._seed + self._first_player + player.number - 1) % 2**31)
         return player.last_reply
 
     def _adopt(self, call: Call) -> Player:
         if call.session:
             raise UnknownSessionError("unknown session: repeat the hello")
-        return self._roster.join(call.peer, Greeting("reconnect"), call.peer)
+        return self._roster.join(call.peer, Handshake("reconnect"), call.peer)
 
     def _repeat(self, call: Call, player: Player) -> bytes:
         if call.sequence != player.sequence:

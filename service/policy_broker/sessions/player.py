@@ -7,7 +7,7 @@ from typing import Any
 
 from policy_broker.errors import MalformedRequestError
 from policy_broker.protocol.decoding import Observed, StepLoad
-from policy_broker.protocol.handshake import Greeting
+from policy_broker.protocol.handshake import Handshake
 from policy_broker.sessions.context import Context
 from policy_broker.sessions.policy_session import PolicySession, Turn
 from policy_broker.telemetry.statistics import export_statistics
@@ -16,7 +16,7 @@ from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityRLInitializationOutputProto
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord, Columns, Rows
 from policy_broker_client.wire import limits
-from policy_broker_client.wire.actions import step_reply
+from policy_broker_client.wire.actions import mark_idle, step_reply
 from policy_broker_client.wire.handshake import read_action_spec
 from policy_broker_client.wire.limits import enforce
 
@@ -26,9 +26,9 @@ _Decoded = list[tuple[PolicySession, list[AgentRecord], list[Observed]]]
 
 
 class Player:
-    def __init__(self, context: Context, number: int, greeting: Greeting, peer: str) -> None:
+    def __init__(self, context: Context, number: int, handshake: Handshake, peer: str) -> None:
         self.number = number
-        self.greeting = greeting
+        self.handshake = handshake
         self.peer = peer
         self.last_heard = monotonic()
         self.connected = True
@@ -71,14 +71,17 @@ class Player:
         return turns
 
     def finish(self, step: Step) -> bytes:
-        entries = []
+        entries, idle = [], []
         for session, records, turn in step:
             try:
                 entries.append(session.finish(turn) if turn else session.give_up(records))
+                if not turn or (turn.idle and len(turn.idle) == len(turn.agents)):
+                    idle.append(session.key)
             except Exception:
                 self._log_failure()
                 entries.append(session.give_up(records))
-        return step_reply(entries)
+                idle.append(session.key)
+        return mark_idle(step_reply(entries), idle) if idle else step_reply(entries)
 
     def close(self) -> None:
         for session in self.sessions.values():
@@ -89,9 +92,9 @@ class Player:
             "player": self.number,
             "peer": logs.plain_peer(self.peer),
             "connected": self.connected,
-            "arrival": self.greeting.arrival,
-            "package_version": self.greeting.package_text or None,
-            "communication_version": self.greeting.communication_text or None,
+            "arrival": self.handshake.arrival,
+            "package_version": self.handshake.package_text or None,
+            "communication_version": self.handshake.communication_text or None,
             "steps": self._steps,
             "silent_seconds": round(monotonic() - self.last_heard, 1),
             "behaviors": [session.status() for session in self.sessions.values()],
@@ -137,7 +140,7 @@ class Player:
 
     def _open(self, key: str) -> PolicySession:
         self._admit(key, self.sessions)
-        session = PolicySession(self._context, self.number, self.greeting, key, self._actions.get(key))
+        session = PolicySession(self._context, self.number, self.handshake, key, self._actions.get(key))
         self.sessions = self.sessions | {key: session}
         return session
 

@@ -9,7 +9,7 @@ import numpy as np
 from policy_broker.inference.batch import Batch, Decisions, Fault
 from policy_broker.inference.batcher import Job
 from policy_broker.protocol.decoding import ObservationDecoder, Observed
-from policy_broker.protocol.handshake import Greeting
+from policy_broker.protocol.handshake import Handshake
 from policy_broker.sessions.agents import Agent, Agents
 from policy_broker.sessions.context import Context
 from policy_broker.sessions.lanes import Engine, Lane, Route, Router
@@ -50,21 +50,23 @@ class Turn:
 
 
 class PolicySession:
-    def __init__(self, context: Context, player: int, greeting: Greeting, key: str, actions: ActionSpec | None) -> None:
+    def __init__(
+        self, context: Context, player: int, handshake: Handshake, key: str, actions: ActionSpec | None
+    ) -> None:
         self.behavior, team = split_behavior_key(key)
         true_images = context.settings.behavior(self.behavior).uncompressed_images == "true_image"
-        self.decoder = ObservationDecoder(greeting.package, true_images)
+        self.decoder = ObservationDecoder(handshake.package, true_images)
         self._player = player
-        self._key = key
-        self._greeting = greeting
+        self.key = key
+        self._handshake = handshake
         self._report = SessionReport(context.analytics, player, self.behavior, team)
         self._router = Router(context, self.behavior, team, actions, self._report)
-        self._agents = Agents(self._report, mid_run=greeting.mid_run)
+        self._agents = Agents(self._report, mid_run=handshake.mid_run)
         self._encoder: ActionEncoder | None = None
         self._observe_queue = context.analytics.metrics.stage("queue")
         self._has_decided = False
         recorder = context.recorder
-        self._track = recorder.open(player, self.behavior, team, mid_run=greeting.mid_run) if recorder else None
+        self._track = recorder.open(player, self.behavior, team, mid_run=handshake.mid_run) if recorder else None
 
     @property
     def agent_count(self) -> int:
@@ -132,7 +134,7 @@ class PolicySession:
 
     def _make_encoder(self) -> ActionEncoder | None:
         if self._router.actions is not None:
-            self._encoder = ActionEncoder(self._key, self._router.actions, self._greeting.communication)
+            self._encoder = ActionEncoder(self.key, self._router.actions, self._handshake.communication)
         return self._encoder
 
     def _divide(self, turn: Turn) -> None:
@@ -160,7 +162,7 @@ class PolicySession:
         if agent.memory:
             self._report.memory_reset("model_changed")
         elif old is None and not agent.whole and lane.engine and lane.engine.fresh_memory:
-            self._report.memory_reset(self._greeting.arrival)
+            self._report.memory_reset(self._handshake.arrival)
         agent.memory = b""
         agent.whole = agent.whole and agent.length == 1
         return lane

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable
 from time import monotonic
 from typing import Any
 
-from policy_broker.protocol.handshake import Greeting
+from policy_broker.protocol.handshake import Handshake
 from policy_broker.sessions.context import Context
 from policy_broker.sessions.player import Player
 from policy_broker.telemetry.events import RECENT_DEPARTURES
@@ -52,15 +52,15 @@ class Roster:
             if (seconds := monotonic() - left) < DEPARTED_SECONDS
         ]
 
-    def join(self, key: Hashable, greeting: Greeting, peer: str) -> Player:
+    def join(self, key: Hashable, handshake: Handshake, peer: str) -> Player:
         self.leave(key, "replaced")
         if len(self._players) >= self._context.settings.max_players:
             self._make_room()
         with self._lock:
             enforce("players on one worker", len(self._players) + 1, self._context.settings.max_players)
-            player = self._players[key] = Player(self._context, next(self._numbers), greeting, peer)
-        self._metrics.joins.labels(greeting.arrival).inc()
-        logs.info("player_joined", player=player.number, peer=peer, arrival=greeting.arrival)
+            player = self._players[key] = Player(self._context, next(self._numbers), handshake, peer)
+        self._metrics.joins.labels(handshake.arrival).inc()
+        logs.info("player_joined", player=player.number, peer=peer, arrival=handshake.arrival)
         return player
 
     def leave(self, key: Hashable, reason: str) -> None:

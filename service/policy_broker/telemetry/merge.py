@@ -95,6 +95,8 @@ def merge_status(workers: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
             events.append(event)
     departed = sorted(numbered("departed_players"), key=lambda player: player["left_seconds_ago"], reverse=True)
     return {
+        # What is not joined below, such as who may connect, is the same for every worker.
+        **next(iter(workers.values()), {}),
         "version": __version__,
         "models": distinct("models", "behavior", "model"),
         "refused_models": distinct("refused_models", "file", "reason"),

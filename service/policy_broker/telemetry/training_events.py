@@ -17,10 +17,13 @@ from policy_broker_client.version import __version__
 UNKNOWN = "unknown"
 _PRIVATE_KEY = re.compile(r"path|dir$|folder|token|tls_|env_args|initialize_from", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[/\\]")
-_RUN_OPTIONS = {"deterministic", "seed", "device", "workers", "num_areas", "engine", "environment_parameters"}
+_RUN_OPTIONS = {"deterministic", "seed", "device", "workers", "num_areas", "engine"}
 
 
-def environment_event(settings: Settings, torch_version: str, players: int) -> TrainingEnvironmentInitialized:
+def environment_event(
+    settings: Settings, parameters: Mapping[str, Any], torch_version: str, players: int
+) -> TrainingEnvironmentInitialized:
+    options = settings.model_dump(include=_RUN_OPTIONS, exclude_none=True) | {"environment_parameters": parameters}
     return TrainingEnvironmentInitialized(
         mlagents_version="Custom",  # ML-Agents' own word for a trainer that is not mlagents-learn
         mlagents_envs_version=f"policy-broker {__version__}",
@@ -28,8 +31,8 @@ def environment_event(settings: Settings, torch_version: str, players: int) -> T
         torch_version=torch_version,
         torch_device_type=settings.device,
         num_envs=players,
-        num_environment_parameters=len(settings.environment_parameters),
-        run_options=settings.model_dump_json(include=_RUN_OPTIONS, exclude_none=True),
+        num_environment_parameters=len(parameters),
+        run_options=json.dumps(options),
     )
 
 

@@ -1,4 +1,4 @@
-"""A cast is the agents of one behavior in one player: it speaks for them to the communicator, as Unity's Agent does."""
+"""The agents of one behavior in one player. A group speaks for them to the communicator, as Unity's Agent does."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from policy_broker_client.stubs.communicator_objects.unity_pb2 import AgentInfoP
 from policy_broker_client.wire.handshake import split_behavior_key
 
 
-class Cast(Protocol):
+class AgentGroup(Protocol):
     def restart(self) -> None:
         """Begins every agent's episode anew with no `done` record, as at the start and on RESET."""
 
@@ -25,19 +25,19 @@ class Cast(Protocol):
     def act(self) -> None: ...
 
 
-def step(communicator: Communicator, casts: Sequence[Cast]) -> None:
+def step(communicator: Communicator, groups: Sequence[AgentGroup]) -> None:
     """One step of Unity's Academy: a single call covers every behavior."""
-    for cast in casts:
-        cast.request_decisions()
+    for group in groups:
+        group.request_decisions()
     reset = communicator.decide_batch()
-    for cast in casts:
+    for group in groups:
         if reset:
-            cast.restart()
+            group.restart()
         else:
-            cast.act()
+            group.act()
 
 
-class SceneCast:
+class SceneAgents:
     def __init__(self, communicator: Communicator, scene: Scene, ids: Iterator[int], score: Score) -> None:
         self.ids = list(itertools.islice(ids, scene.agents))
         self._communicator = communicator
@@ -105,7 +105,7 @@ class Replay:
         return PACKAGE_VERSION if not images or [PLAIN, EQUIVARIANT, EQUIVARIANT] in images else "2.0.1"
 
 
-class ReplayCast:
+class ReplayAgents:
     """Every agent repeats the recording, over and over. The actions that come back change nothing."""
 
     def __init__(

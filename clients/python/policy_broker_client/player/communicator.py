@@ -17,8 +17,15 @@ from policy_broker_client.player.remote_policy import Actions, RemotePolicy, Tal
 from policy_broker_client.player.side_channels import SideChannels
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
+from policy_broker_client.wire.actions import idle_behaviors
 from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK, parse_version
-from policy_broker_client.wire.side_channels import Aggregation, EngineSetting, Statistic, statistic_frame
+from policy_broker_client.wire.side_channels import (
+    Aggregation,
+    EngineSetting,
+    SeededSampler,
+    Statistic,
+    statistic_frame,
+)
 
 GOODBYE_SECONDS = 5.0
 # The communication version that brought each capability.
@@ -58,7 +65,7 @@ class Communicator:
         self.connected = False
         self.tally = Tally()
         self.side_channels = SideChannels()
-        # The reply to the hello, and the latest reply to a step.
+        # The reply to the handshake, and the latest reply to a step.
         self.server = unity.UnityRLInitializationInputProto()
         self.last_reply = unity.UnityMessageProto()
         self._version = parse_version(communication_version) or ()
@@ -84,24 +91,28 @@ class Communicator:
         return self.side_channels.engine_settings
 
     @property
-    def environment_parameters(self) -> dict[str, float]:
+    def environment_parameters(self) -> dict[str, float | SeededSampler]:
         return self.side_channels.environment_parameters
+
+    def unserved(self) -> list[str]:
+        """The keys of the behaviors that, by the broker's own word, have had nothing but idle actions."""
+        return [key for key, behavior in self._behaviors.items() if behavior.idled and not behavior.served]
 
     def report_statistic(self, name: str, value: float, aggregation: Aggregation = Aggregation.AVERAGE) -> None:
         """Travels with the next step."""
         self.side_channels.send(statistic_frame(Statistic(name, value, aggregation)))
 
     def connect(self, wait: float = 0) -> Self:
-        """The hello and the second call. Unity tries once; `wait` gives a starting server that many seconds."""
-        hello = _message(STATUS_OK)
-        introduction = hello.unity_output.rl_initialization_output
+        """The handshake's two calls. Unity tries once; `wait` gives a starting server that many seconds."""
+        request = _message(STATUS_OK)
+        introduction = request.unity_output.rl_initialization_output
         introduction.name = "AcademySingleton"
         introduction.communication_version = self.communication_version
         introduction.package_version = self.package_version
         for capability, since in CAPABILITIES.items():
             setattr(introduction.capabilities, capability, self._version >= since)
         try:
-            first = self._link.handshake(hello, wait)
+            first = self._link.handshake(request, wait)
             second = self._link.handshake(_message(STATUS_OK))
             self._check_handshake(first, second)
             self.side_channels.receive(second.unity_input.rl_input.side_channel)
@@ -146,7 +157,7 @@ class Communicator:
         return self._behaviors[key].actions_of(agent_id)
 
     def reconnect(self) -> None:
-        """Carries on from a new port with no hello, as Unity does when its connection drops between calls."""
+        """Carries on from a new port with no handshake, as Unity does when its connection drops between calls."""
         self._link.reopen()
 
     def close(self) -> None:
@@ -213,7 +224,12 @@ class Communicator:
         for key in answer.agent_actions:
             if key not in self._behaviors or not self._behaviors[key].has_records:
                 raise BadReply(f"Unity would throw: the reply names {key!r}, which has never sent a record")
+        idle = idle_behaviors(reply.header.message)
         for key, behavior in self._behaviors.items():
+            if key in idle:
+                behavior.idled = True
+            elif behavior.waiting:
+                behavior.served = True
             if not reset:
                 behavior.hand_out(answer.agent_actions[key].value[:] if key in answer.agent_actions else [])
             behavior.waiting.clear()

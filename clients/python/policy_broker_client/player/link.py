@@ -20,7 +20,7 @@ CHANNEL_OPTIONS = {
     "grpc.client_idle_timeout_ms": 2**31 - 1,
 }
 RETRY_SECONDS = 0.1
-# Unity would freeze for ever on a server that takes the hello and stays silent.
+# Unity would freeze for ever on a server that takes the handshake and stays silent.
 HANDSHAKE_SECONDS = 60.0
 
 

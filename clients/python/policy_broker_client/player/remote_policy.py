@@ -41,6 +41,8 @@ class RemotePolicy:
     def __init__(self, key: str, spec: ActionSpec, tally: Tally, *, has_action_spec: bool) -> None:
         self.spec = spec
         self.introduced = self.has_records = False
+        # Whether any step got only idle actions, and whether any got others.
+        self.idled = self.served = False
         # The id and mask of each agent that waits for an action, in the order sent.
         self.waiting: list[tuple[int, list[bool]]] = []
         self._key = key

@@ -14,7 +14,8 @@ from rich.console import Console
 from rich.live import Live
 
 from policy_broker_client.connection import DEFAULT_ADDRESS, Metadata
-from policy_broker_client.player.agent_groups import Cast, Replay, ReplayCast, SceneCast, step
+from policy_broker_client.logs import printable
+from policy_broker_client.player.agent_groups import AgentGroup, Replay, ReplayAgents, SceneAgents, step
 from policy_broker_client.player.communicator import GOODBYE_SECONDS, Communicator
 from policy_broker_client.player.link import PlayerError, ToldToQuit
 from policy_broker_client.player.observations import PACKAGE_VERSION
@@ -22,6 +23,7 @@ from policy_broker_client.player.remote_policy import Tally
 from policy_broker_client.player.scenes import SCENES, Scene
 from policy_broker_client.player.scenes.scene import random_return
 from policy_broker_client.player.scores import Score, score_line, score_table
+from policy_broker_client.wire.handshake import split_behavior_key
 from policy_broker_client.wire.side_channels import EngineSetting
 
 POLL_SECONDS = 0.25
@@ -52,7 +54,8 @@ def play(
 ) -> dict[str, Score]:
     """Plays until a limit, `stop`, Ctrl-C or the server ends the run, and returns the scores by behavior.
 
-    Raises PlayerError if Unity could not have played on, or if any action was one that a game should never get.
+    Raises PlayerError if Unity could not have played on, if no model ever served a behavior, or if any action was
+    one that a game should never get.
     """
     console = console or Console()
     package_version = options.replay.package_version() if options.replay else PACKAGE_VERSION
@@ -67,7 +70,7 @@ def play(
         errors = _run(players, options.seconds, stop or threading.Event(), console, list(scores.values()))
         elapsed = time.monotonic() - started
     console.print(score_table(scores.values()))
-    _conclude(console, [communicator.tally for communicator in communicators], errors, elapsed)
+    _conclude(console, communicators, errors, elapsed)
     return scores
 
 
@@ -75,15 +78,15 @@ class _Player:
     def __init__(self, options: PlayOptions, communicator: Communicator, index: int, scores: dict[str, Score]) -> None:
         self.communicator = communicator
         self._options = options
-        self._casts: list[Cast] = []
+        self._groups: list[AgentGroup] = []
         ids = itertools.count()
         # Unity's seeds are signed, and numpy's are not.
         rng = np.random.default_rng(communicator.seed % 2**32 if options.seed is None else [options.seed, index])
         for kind in options.scenes:
-            scene = kind(options.agents, rng, communicator.environment_parameters.get)
-            self._casts.append(SceneCast(communicator, scene, ids, scores[kind.behavior]))
+            scene = kind(options.agents, rng, communicator.side_channels.read_parameter)
+            self._groups.append(SceneAgents(communicator, scene, ids, scores[kind.behavior]))
         if replay := options.replay:
-            self._casts.append(ReplayCast(communicator, replay, options.agents, ids, scores[replay.behavior]))
+            self._groups.append(ReplayAgents(communicator, replay, options.agents, ids, scores[replay.behavior]))
 
     def run(self, finish: threading.Event) -> None:
         due = time.monotonic()
@@ -92,7 +95,7 @@ class _Player:
                 break
             # Time lost to a slow reply is not made up in a burst.
             due = max(due + self._interval(), time.monotonic())
-            step(self.communicator, self._casts)
+            step(self.communicator, self._groups)
         self.communicator.close()
 
     def _interval(self) -> float:
@@ -101,7 +104,7 @@ class _Player:
 
 
 def _blank_scores(options: PlayOptions, communicator: Communicator) -> dict[str, Score]:
-    parameters = communicator.environment_parameters.get
+    parameters = communicator.side_channels.read_parameter
     scores = [Score(kind.behavior, random_return(kind, parameters)) for kind in options.scenes]
     if options.replay:
         scores.append(Score(options.replay.behavior))
@@ -114,6 +117,7 @@ def _run(
     """Returns what ended players early. The first such end stops the others."""
     finish = threading.Event()
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    warned = False
     running: list[futures.Future[None]] = []
     with futures.ThreadPoolExecutor(len(players), "player") as pool:
         try:
@@ -123,6 +127,9 @@ def _run(
                     ended, busy = futures.wait(running, min(left, POLL_SECONDS), futures.FIRST_EXCEPTION)
                     if not busy or any(future.exception() for future in ended):
                         break
+                    if not warned and (warning := _no_model([player.communicator for player in players])):
+                        warned = True
+                        console.out(f"So far {warning}", highlight=False)
                     show()
             finish.set()
             ended, busy = futures.wait(running, GOODBYE_SECONDS)
@@ -155,7 +162,14 @@ def _display(console: Console, scores: list[Score]) -> Iterator[Callable[[], Non
     yield report
 
 
-def _conclude(console: Console, tallies: list[Tally], errors: list[BaseException], elapsed: float) -> None:
+def _no_model(communicators: list[Communicator]) -> str:
+    keys = {key for communicator in communicators for key in communicator.unserved()}
+    names = printable(", ".join(sorted(split_behavior_key(key)[0] for key in keys)))
+    return names and f"no model served {names}: the broker sent only idle actions. `policy-broker status` says why"
+
+
+def _conclude(console: Console, communicators: list[Communicator], errors: list[BaseException], elapsed: float) -> None:
+    tallies = [communicator.tally for communicator in communicators]
     steps, decisions = sum(tally.steps for tally in tallies), sum(tally.decisions for tally in tallies)
     console.out(f"Played for {elapsed:.1f} s. Steps: {steps:,}. Decisions: {decisions:,}.", highlight=False)
     for error in errors:
@@ -163,6 +177,8 @@ def _conclude(console: Console, tallies: list[Tally], errors: list[BaseException
             raise error
     if errors:
         console.out(errors[0], highlight=False)
+    if unserved := _no_model(communicators):
+        raise PlayerError(unserved)
     faults = {kind: sum(getattr(tally, kind) for tally in tallies) for kind in Tally.FAULTS}
     if any(faults.values()):
         listed = ", ".join(f"{count:,} {kind}" for kind, count in faults.items() if count)

@@ -1,6 +1,8 @@
 """Action masks in, and replies out. N counts the records that are not done; S is the sum of the branch sizes."""
 
+import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
@@ -9,9 +11,11 @@ from numpy.typing import NDArray
 
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.wire.handshake import Version
+from policy_broker_client.wire.limits import MAX_REPLY_BYTES
 
 _FIRST_WITH_SEPARATE_ACTIONS = (1, 3)
 _HEADER_OK = b"\x0a\x03\x08\xc8\x01"
+_IDLE_NOTE = "idle: "
 # More than the envelope of a reply, and of one behavior in it, ever takes.
 _ENVELOPE_BYTES = 32
 
@@ -114,6 +118,21 @@ def step_reply(entries: Iterable[bytes] = (), side_channel: bytes = b"") -> byte
     if side_channel:
         rl_input += _field(5, side_channel)
     return _envelope(len(rl_input)) + rl_input
+
+
+def mark_idle(reply: bytes, keys: Sequence[str]) -> bytes:
+    """Names the behaviors that got only idle actions, in `header.message`, which Unity never reads."""
+    header = _field(1, _field(2, (_IDLE_NOTE + json.dumps(keys)).encode()))
+    # Protobuf merges a second header into the first.
+    return reply + header if len(reply) + len(header) <= MAX_REPLY_BYTES else reply
+
+
+def idle_behaviors(message: str) -> list[str]:
+    """Reads what `mark_idle` wrote."""
+    if message.startswith(f"{_IDLE_NOTE}["):
+        with suppress(ValueError):
+            return list(json.loads(message.removeprefix(_IDLE_NOTE)))
+    return []
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,7 @@
 """Unity's side channels: frames of a channel id, a length and a payload, back to back. Numbers are little-endian."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -13,7 +13,7 @@ ENVIRONMENT_PARAMETERS = UUID("534c891e-810f-11ea-a9d0-822485860400").bytes_le
 STATISTICS = UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520").bytes_le
 
 _HEADER = struct.Struct("<16sI")
-_CONSTANT_PARAMETER = 0
+_CONSTANT_PARAMETER, _SAMPLED_PARAMETER = 0, 1
 
 
 class MalformedFrameError(ValueError):
@@ -30,6 +30,20 @@ class EngineSetting(IntEnum):
     @property
     def fields(self) -> str:
         return {EngineSetting.RESOLUTION: "ii", EngineSetting.TIME_SCALE: "f"}.get(self, "i")
+
+
+class SamplerType(IntEnum):
+    UNIFORM = 0
+    GAUSSIAN = 1
+    MULTIRANGEUNIFORM = 2
+
+
+@dataclass(frozen=True, slots=True)
+class SeededSampler:
+    seed: int
+    kind: SamplerType
+    # A mean and a standard deviation, or the minimum and maximum of each range.
+    numbers: tuple[float, ...]
 
 
 class Aggregation(IntEnum):
@@ -75,11 +89,22 @@ def parameter_frame(key: str, value: float) -> bytes:
     return frame(ENVIRONMENT_PARAMETERS, _pack_keyed(key, "if", _CONSTANT_PARAMETER, value))
 
 
-def read_parameter(payload: bytes) -> tuple[str, float]:
-    key, kind, value = _unpack_keyed(payload, "if")
-    if kind != _CONSTANT_PARAMETER:
-        raise MalformedFrameError(f"the environment parameter {key!r} is a sampler, and only constants are supported")
-    return key, value
+def sampler_frame(key: str, seed: int, kind: SamplerType, numbers: Sequence[float]) -> bytes:
+    head = [_SAMPLED_PARAMETER, seed, kind, *([len(numbers)] if kind is SamplerType.MULTIRANGEUNIFORM else [])]
+    return frame(ENVIRONMENT_PARAMETERS, _pack_keyed(key, f"{len(head)}i{len(numbers)}f", *head, *numbers))
+
+
+def read_parameter(payload: bytes) -> tuple[str, float | SeededSampler]:
+    key, form, value = _unpack_keyed(payload, "if")
+    if form == _CONSTANT_PARAMETER:
+        return key, value
+    _, _, seed, kind, count = _unpack_keyed(payload, "3iI")
+    listed = kind == SamplerType.MULTIRANGEUNIFORM
+    if form != _SAMPLED_PARAMETER or kind not in list(SamplerType) or (listed and count < 2):
+        raise MalformedFrameError(f"the environment parameter {key!r} is neither a constant nor a known sampler")
+    return key, SeededSampler(
+        seed, SamplerType(kind), _unpack_keyed(payload, f"16x{count}f" if listed else "12x2f")[1:]
+    )
 
 
 def statistic_frame(statistic: Statistic) -> bytes:

@@ -1,0 +1,101 @@
+"""The environment parameters that games get: those of the served run, overridden by the settings."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from policy_broker.config.runs import CONFIGURATION, STATUS, Parameter, Run, find_run, read_run
+from policy_broker.config.samplers import NO_SEED, Sampler
+from policy_broker.config.settings import Settings
+from policy_broker_client import logs
+from policy_broker_client.wire.side_channels import parameter_frame, sampler_frame
+
+
+class EnvironmentParameters:
+    """One thread calls `refresh`, which alone touches files. Any thread may read."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._overrides = settings.environment_parameters or {}
+        splits = [split for each in settings.behaviors.values() for split in (each.model or {}, *each.teams.values())]
+        paths = [settings.models, *(path for split in splits for path in split)]
+        self._paths = [] if settings.environment_parameters == {} else [path for path in paths if path]
+        # For each path that lies in a run: the run's folder, the stamps of its files, and what they said.
+        self._runs: dict[Path, tuple[Path, object, Run]] = {}
+        self._parameters: dict[str, Parameter] = {}
+        self._problems: list[str] = []
+        self._combine()
+
+    def refresh(self) -> None:
+        before = self._runs.copy()
+        for path in self._paths:
+            with suppress(OSError):
+                path.stat()  # a run that was deleted keeps its parameters, as it keeps its models
+                if (folder := find_run(path)) is None:
+                    self._runs.pop(path, None)
+                elif (stamps := _stamps(folder)) != before.get(path, (None, None))[1]:
+                    self._runs[path] = folder, stamps, read_run(folder)
+        if self._runs != before:
+            self._combine()
+
+    def values(self) -> dict[str, Any]:
+        """As plain data."""
+        return {name: _plain(parameter.value) for name, parameter in self._parameters.items()}
+
+    def frames(self, seed: int, player: int) -> bytes:
+        """The side channel for one player. A sampler's own seed takes the place of `seed`, which is the broker's."""
+        frames = []
+        for name, parameter in self._parameters.items():
+            if isinstance(value := parameter.value, Sampler):
+                # Hashed, since .NET's generator gives related draws for neighbouring seeds.
+                stream = Random(f"{seed if value.seed == NO_SEED else value.seed} {player} {name}")
+                frames.append(sampler_frame(name, stream.getrandbits(30), *value.for_unity()))
+            else:
+                frames.append(parameter_frame(name, value))
+        return b"".join(frames)
+
+    def status(self) -> dict[str, Any]:
+        return {"environment_parameters": _listed(self._parameters), "environment_problems": self._problems}
+
+    def _combine(self) -> None:
+        runs = {os.path.realpath(folder): run for folder, _, run in self._runs.values()}.values()
+        problems = [text for run in runs for name, text in run.problems.items() if name not in self._overrides]
+        known = [run.parameters for run in runs if run.parameters is not None]
+        parameters = {}
+        for name in dict.fromkeys(name for each in known for name in each if name not in self._overrides):
+            first, *others = [each.get(name) for each in known]
+            if first and all(other == first for other in others):
+                parameters[name] = first
+            else:
+                names = " and ".join(run.name for run in runs if run.parameters is not None)
+                problems.append(f"Games do not get {name!r}: {names} disagree. Set it under environment_parameters")
+        parameters |= {
+            name: Parameter(value, "the settings") for name, value in self._overrides.items() if value is not None
+        }
+        if _listed(parameters) != _listed(self._parameters):
+            logs.info("environment_parameters", parameters=_listed(parameters))
+        for problem in problems:
+            if problem not in self._problems:
+                logs.warning("environment_problem", detail=problem)
+        self._parameters, self._problems = parameters, problems
+
+
+def _stamps(folder: Path) -> list[object]:
+    stamps: list[object] = [folder]
+    for name in (CONFIGURATION, STATUS):
+        with suppress(OSError):
+            file = (folder / name).stat()
+            stamps.append((file.st_ino, file.st_mtime_ns, file.st_ctime_ns, file.st_size))
+    return stamps
+
+
+def _plain(value: float | Sampler) -> Any:
+    return (
+        {key: part for key, part in asdict(value).items() if part != NO_SEED} if isinstance(value, Sampler) else value
+    )
+
+
+def _listed(parameters: dict[str, Parameter]) -> list[dict[str, Any]]:
+    return [{"name": name, "value": _plain(each.value), "source": each.source} for name, each in parameters.items()]
