@@ -233,3 +233,7 @@ def test_unitys_communicator_gets_constants_and_each_sampler(unity_host, tmp_pat
             slopes = {slope(package) for package in PACKAGES}
             assert all(any(low <= each <= high for low, high in ranges) for each in slopes)
             assert len(slopes) == (2 if isinstance(value, dict) else 1)
+
+
+def test_an_emptied_configuration_is_not_taken_for_a_run_without_parameters(tmp_path):
+    assert "configuration.yaml is empty" in problems(read(models=write_run(tmp_path, "")))

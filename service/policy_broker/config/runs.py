@@ -49,7 +49,9 @@ def read_run(folder: Path) -> Run:
     try:
         if not (folder / CONFIGURATION).exists():
             raise UserError(f"it has no {CONFIGURATION}, which mlagents-learn writes when it exits")
-        curricula = list(_curricula(read_yaml(folder / CONFIGURATION)))
+        if not (options := read_yaml(folder / CONFIGURATION)):
+            raise UserError(f"{CONFIGURATION} is empty")
+        curricula = list(_curricula(options))
     except UserError as error:
         reason = str(error).replace(f"{folder}{os.sep}", "")  # /status shows no paths
         run.problems[None] = f"Games get no environment parameters from {run.name}: {reason}"
