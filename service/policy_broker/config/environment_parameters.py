@@ -15,7 +15,7 @@ from policy_broker_client.wire.side_channels import parameter_frame, sampler_fra
 
 
 class EnvironmentParameters:
-    """One thread calls `refresh`, which alone touches files. Any thread may read."""
+    """Files are read at first and in `refresh`, which one thread calls. Any thread may use the other methods."""
 
     def __init__(self, settings: Settings) -> None:
         self._overrides = settings.environment_parameters or {}
@@ -26,9 +26,15 @@ class EnvironmentParameters:
         self._runs: dict[Path, tuple[Path, object, Run]] = {}
         self._parameters: dict[str, Parameter] = {}
         self._problems: list[str] = []
+        self._read_runs()
         self._combine()
 
     def refresh(self) -> None:
+        if self._read_runs():
+            self._combine()
+
+    def _read_runs(self) -> bool:
+        """Returns whether any has changed."""
         before = self._runs.copy()
         for path in self._paths:
             with suppress(OSError):
@@ -37,8 +43,7 @@ class EnvironmentParameters:
                     self._runs.pop(path, None)
                 elif (stamps := _stamps(folder)) != before.get(path, (None, None))[1]:
                     self._runs[path] = folder, stamps, read_run(folder)
-        if self._runs != before:
-            self._combine()
+        return self._runs != before
 
     def values(self) -> dict[str, Any]:
         """As plain data."""

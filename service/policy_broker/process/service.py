@@ -46,6 +46,7 @@ def running(settings: Settings) -> Iterator[Ports]:
         if not serving.status()["models"]:
             places = " or ".join(map(str, sources))
             logs.warning("no_models", detail=f"agents idle until a usable <Behavior>.onnx appears at {places}")
+        logs.info("access", may_connect=settings.access)
         logs.info("ready", address=join_address(hosts[0], port), metrics=join_address(hosts[0], metrics_port))
         yield Ports(port, metrics_port)
         logs.info("draining")

@@ -8,7 +8,6 @@ import grpc
 
 from policy_broker.config.settings import Settings
 from policy_broker.errors import RefusalError
-from policy_broker_client import logs
 from policy_broker_client.addresses import is_loopback
 from policy_broker_client.errors import UserError
 from policy_broker_client.tokens import read_credential, read_tokens
@@ -42,13 +41,11 @@ class Tokens:
 
 
 def check_exposure(settings: Settings, hosts: list[str]) -> None:
-    """Logs who may connect, or raises if that is more than was asked for."""
     if not (Tokens(settings).required or settings.allow_unauthenticated or all(map(is_loopback, hosts))):
         raise UserError(
             f"--host {settings.host} lets other machines in. Set a token with --token-file or POLICY_BROKER_TOKEN, "
             "or pass --allow-unauthenticated"
         )
-    logs.info("access", may_connect=settings.access)
 
 
 def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
