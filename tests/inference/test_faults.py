@@ -6,7 +6,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from policy_broker.inference.batch import Fault
+from policy_broker_client.spec import ActionSpec
+from support.broker import RunningBroker
 from support.graphs import Graph
+from support.playing import connect, decide, record
 from support.policies import bind, make_batch
 
 OUT_OF_MEMORY = [
@@ -43,10 +46,24 @@ def agents(indices):
     return make_batch([np.outer(indices, [0, 1, 0, 0]).astype(np.float32)])
 
 
-def test_a_forbidden_choice_is_told_from_one_out_of_range(load):
+def top(actions):
     graph = Graph()
     graph.output("discrete_actions", graph.TopK(graph.input("obs_0", 3), [1], outputs=2)[1])
-    graph.output("discrete_action_output_shape", [[2.0]])
+    graph.output("discrete_action_output_shape", [[float(actions)]])
+    return graph
+
+
+def test_a_forbidden_choice_idles_the_agent_and_is_logged_as_that(tmp_path):
+    top(3).save(tmp_path / "Top.onnx")
+    key = "Top?team=0"
+    with RunningBroker("--models", tmp_path) as broker, connect(broker, {key: ActionSpec(0, (3,))}) as player:
+        assert decide(player, key, record(0, [0, 1, 2], forbidden=[0, 0, 1]), record(1, [0, 1, 2])) == [[0], [2]]
+        assert broker.metric("fallback_actions_total", behavior="Top", reason="forbidden_action") == 1
+    assert "the model chose a forbidden action" in broker.log
+
+
+def test_a_forbidden_choice_is_told_from_one_out_of_range(load):
+    graph = top(2)
     decisions = bind(load(graph)).run(make_batch([np.eye(3, dtype=np.float32)], np.tile([True, False], (3, 1))))
     assert decisions.faults.tolist() == [0, Fault.FORBIDDEN_ACTION, Fault.INVALID_OUTPUT]
     assert decisions.explain(1) == "the model chose a forbidden action"

@@ -9,15 +9,20 @@ from itertools import accumulate
 import torch
 
 from policy_broker.compiler.graph_limits import MAX_ROW_ELEMENTS
-from policy_broker.compiler.sampling import bare_scores, branches_from_masks, find_choices
+from policy_broker.compiler.sampling import (
+    TOLERANCE,
+    as_log_probabilities,
+    bare_scores,
+    branches_from_masks,
+    find_choices,
+    unmasked_samples,
+)
 from policy_broker.compiler.simplifying import last_axis_parts
 from policy_broker.compiler.tracing import Tracer
 from policy_broker.compiler.values import VARIES, Value, in_order
 from policy_broker.inference.contract import Result
 from policy_broker.inference.interface import ModelRefusedError
 from policy_broker_client import tensor_names as names
-
-_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +44,20 @@ def read_discrete(
     declared_branches: tuple[int, ...],
 ) -> Discrete:
     """`actions` is [N, width]. What the graph does counts for more than what its constants say."""
-    samples = torch.cat(actions.samples).double()
+    samples = unmasked_samples(tracer, actions, masks)
     is_whole = not actions.tensor.is_floating_point() or (version != 2 and bool((samples == samples.round()).all()))
     if choices := find_choices(actions):
         discrete = _from_choices(tracer, actions, choices, others, masks)
     elif is_whole:
         discrete = _from_indices(tracer, actions, others, masks, declared_branches)
-    elif version == 2 or bool((samples <= _TOLERANCE).all()):
-        discrete = _from_log_probabilities(tracer, actions, others, masks)
     else:
-        raise ModelRefusedError(f"its output {names.DISCRETE_ACTIONS} holds neither indices nor log-probabilities")
+        parts = [as_log_probabilities(tracer, part, masks) for part in last_axis_parts(actions) or [actions]]
+        if tuple(parts) == last_axis_parts(actions):  # as in [p, 1 - p], where only the whole adds up to 1
+            whole = as_log_probabilities(tracer, actions, masks)
+            parts = parts if whole is actions else [whole]
+        if version != 2 and not all((unmasked_samples(tracer, part, masks) <= TOLERANCE).all() for part in parts):
+            raise ModelRefusedError(f"its output {names.DISCRETE_ACTIONS} holds neither indices nor log-probabilities")
+        discrete = _from_log_probabilities(tracer, parts, others, masks)
     if masks is not None and masks.shape[1] != sum(discrete.branches):
         raise ModelRefusedError(
             f"it contradicts itself: {names.ACTION_MASKS} is {masks.shape[1]} wide, "
@@ -112,11 +121,11 @@ def _from_indices(
 
 
 def _from_log_probabilities(
-    tracer: Tracer, actions: Value, others: Mapping[str, Value], masks: Value | None
+    tracer: Tracer, parts: list[Value], others: Mapping[str, Value], masks: Value | None
 ) -> Discrete:
-    parts = list(last_axis_parts(actions) or [actions])
+    actions = tracer.add("Concat", *parts, axis=1)
     branches = branches_from_masks(actions, masks)
-    if all(_is_one_distribution(part) for part in parts):
+    if all(_is_one_distribution(unmasked_samples(tracer, part, masks)) for part in parts):
         branches = tuple(part.shape[1] for part in parts)
         actions = _joined_scores(tracer, parts, masks)
     scores = tracer.add("convert", actions, dtype=torch.float32)
@@ -125,5 +134,5 @@ def _from_log_probabilities(
     )
 
 
-def _is_one_distribution(log_probabilities: Value) -> bool:
-    return bool(((log_probabilities.tensor.exp().sum(1) - 1).abs() < _TOLERANCE).all())
+def _is_one_distribution(log_probabilities: torch.Tensor) -> bool:
+    return bool(((log_probabilities.exp().sum(1) - 1).abs() < TOLERANCE).all())

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from policy_broker.compiler.discrete import Discrete, read_discrete
 from policy_broker.compiler.feeds import RECURRENT_OUTPUTS, Feeds
 from policy_broker.compiler.fusing import fold_action_scale
-from policy_broker.compiler.sampling import Gaussian, find_gaussian
+from policy_broker.compiler.sampling import Gaussian, as_log_probabilities, find_gaussian
 from policy_broker.compiler.tracing import Tracer
-from policy_broker.compiler.values import VARIES, Value
+from policy_broker.compiler.values import VARIES, Value, in_order
 from policy_broker.inference.contract import Result
 from policy_broker.inference.interface import ModelRefusedError
 from policy_broker_client import tensor_names as names
@@ -42,6 +43,8 @@ def read_results(tracer: Tracer, outputs: Mapping[str, Value], feeds: Feeds) -> 
     version = next(iter(_integers(outputs, names.VERSION_NUMBER)), None)
     if version not in (None, 2, 3):
         raise ModelRefusedError(f"its {names.VERSION_NUMBER} is {version}, and only 2 and 3 are known")
+    draws = [value for value in in_order(outputs.values()) if value.op == "Multinomial"]
+    outputs = tracer.rebuilt(outputs, dict.fromkeys(draws, partial(as_log_probabilities, tracer, masks=feeds.masks)))
     continuous, choices = _action_outputs(tracer, outputs, feeds)
     values = _declared_extras(tracer, outputs)
     declared = {name: value.shape[1:] for name, value in values.items()}

@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
+import torch
+
 from policy_broker.compiler.fusing import is_noise
 from policy_broker.compiler.simplifying import span
+from policy_broker.compiler.tracing import Tracer
 from policy_broker.compiler.values import Value, in_order
 
 # ML-Agents pushes a masked logit down by 1e8, and adds 1e-7 to a probability before its logarithm.
 _LEAST_PENALTY = 1e6
 _LARGEST_GUARD = 1e-6
+TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,27 @@ def _is_choice(value: Value) -> bool:
     return False
 
 
+def unmasked_samples(tracer: Tracer, value: Value, masks: Value | None) -> torch.Tensor:
+    """The probe's samples of a value as they are with every action allowed, as rows of its last axis."""
+    new = {masks: tracer.add("expand_as", torch.ones(()), masks)} if masks else {}
+    for step in in_order([value]):
+        if not new.keys().isdisjoint(step.inputs):
+            new[step] = tracer.add(step.op, *(new.get(source, source) for source in step.inputs), **step.attributes)
+    return torch.cat([sample.reshape(-1, value.shape[-1]) for sample in new.get(value, value).samples]).double()
+
+
+def as_log_probabilities(tracer: Tracer, scores: Value, masks: Value | None) -> Value:
+    """The logarithm of scores that are probabilities, of one branch or of several. Any others stay as they are."""
+    for value in dict.fromkeys((scores, span(scores)[0])):
+        samples = unmasked_samples(tracer, value, masks)
+        totals = samples.sum(1)
+        # Scores that are all 0 or 1 have a whole sum too, without being the probabilities of several branches.
+        branches = 1 if samples.equal(samples.round()) else totals[0].round().clamp(min=1)
+        if ((samples >= 0) & (samples <= 1 + TOLERANCE)).all() and ((totals - branches).abs() < TOLERANCE).all():
+            return tracer.add("Log", scores)
+    return scores
+
+
 def bare_scores(scores: Value, masks: Value | None, start: int) -> Value:
     """One branch's scores without the normalising and masking that the policy does anyway, and more cheaply."""
     match scores:
@@ -74,6 +99,10 @@ def bare_scores(scores: Value, masks: Value | None, start: int) -> Value:
         case Value("Log", (Value("Add", (Value("softmax", (logits, _)), Value(number=float(guard)))),)) if (
             0 <= guard <= _LARGEST_GUARD and logits.has_shape_of(scores)
         ):
+            scores = logits
+        case Value(
+            "Log", (Value("Mul", (Value("softmax", (logits, _)), mask) | (mask, Value("softmax", (logits, _)))),)
+        ) if logits.has_shape_of(scores) and span(mask) == (masks, start, start + logits.shape[-1]):
             scores = logits
         case Value("LogSoftmax", (logits,), attributes) if logits.is_last_axis(attributes.get("axis", -1)):
             scores = logits

@@ -18,6 +18,8 @@ _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Noise(Protocol):
+    device: torch.device
+
     def normal(self, shape: Sequence[int]) -> torch.Tensor: ...
 
     def uniform(self, shape: Sequence[int]) -> torch.Tensor: ...
@@ -28,13 +30,13 @@ class Noise(Protocol):
 
 class Silence:
     def __init__(self, device: torch.device = _CPU) -> None:
-        self._device = device
+        self.device = device
 
     def normal(self, shape: Sequence[int]) -> torch.Tensor:
-        return torch.zeros(shape, device=self._device)
+        return torch.zeros(shape, device=self.device)
 
     def uniform(self, shape: Sequence[int]) -> torch.Tensor:
-        return torch.full(shape, 0.5, device=self._device)
+        return torch.full(shape, 0.5, device=self.device)
 
     def gumbel(self, shape: Sequence[int]) -> Floats:
         return np.zeros(shape, np.float32)
@@ -46,7 +48,7 @@ class KeyedNoise:
     def __init__(self, keys: NDArray[np.uint64], device: torch.device = _CPU) -> None:
         # Unmixed, keys that differ by a multiple of the step would give the same stream, shifted.
         self._seeds = _mix(keys + _GAMMA)[:, None]
-        self._device = device
+        self.device = device
         self._drawn = 0
 
     def normal(self, shape: Sequence[int]) -> torch.Tensor:
@@ -54,7 +56,7 @@ class KeyedNoise:
         return normal
 
     def uniform(self, shape: Sequence[int]) -> torch.Tensor:
-        return torch.from_numpy(self._next(shape)).to(self._device)
+        return torch.from_numpy(self._next(shape)).to(self.device)
 
     def gumbel(self, shape: Sequence[int]) -> Floats:
         return -np.log(-np.log(self._next(shape)))
@@ -75,6 +77,7 @@ def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 class RandomNoise:
     def __init__(self, device: torch.device = _CPU) -> None:
+        self.device = device
         generator = torch.Generator()
         generator.seed()
 
