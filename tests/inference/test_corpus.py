@@ -47,7 +47,7 @@ def test_model_agrees_with_onnx_runtime(name, find):
 @pytest.mark.parametrize("name", sorted(set(SERVED) - {ONE_AT_A_TIME}))
 def test_model_runs_in_batches(name, find):
     cpu = torch.device("cpu")
-    assert keeps_rows_apart(lower(OnnxSource(ModelFiles(find(name))), cpu, batched=True), cpu)
+    assert keeps_rows_apart(lower(OnnxSource(ModelFiles(find(name))), cpu, batched=True))
 
 
 @pytest.mark.parametrize("name", SERVED)

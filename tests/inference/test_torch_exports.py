@@ -66,7 +66,7 @@ def test_export_is_served_in_batches(export):
     inputs = {name: torch.rand(3, *shape) for name, shape in zip(names, (*SENSORS, (25,)), strict=True)}
     path = export(module, inputs, ["continuous_actions", "recurrent_out"])
     cpu = torch.device("cpu")
-    assert keeps_rows_apart(lower(OnnxSource(ModelFiles(path)), cpu, batched=True), cpu)
+    assert keeps_rows_apart(lower(OnnxSource(ModelFiles(path)), cpu, batched=True))
 
     policy, random = bind(load_model(path)), np.random.default_rng(0)
     for rows in (1, 9):
