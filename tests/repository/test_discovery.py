@@ -30,7 +30,7 @@ def test_a_folder_of_models_goes_by_their_names(tmp_path):
 
 
 def test_a_run_in_training_gives_the_checkpoint_written_last(tmp_path):
-    write(tmp_path, {"A-B/A-B-900.onnx": 30, "A-B/A-B-100.onnx": 10, "A-B/A-B-200.pt": 0, "A-B/checkpoint.pt": 0})
+    write(tmp_path, {"A-B/A-B-900.onnx": 300, "A-B/A-B-100.onnx": 10, "A-B/A-B-200.pt": 0, "A-B/checkpoint.pt": 0})
     assert best(tmp_path) == best(tmp_path / "A-B") == {"A-B": "A-B-100.onnx"}
 
 
@@ -40,7 +40,7 @@ def test_checkpoints_of_one_moment_go_by_number(tmp_path):
 
 
 def test_the_final_model_leads_until_training_resumes(tmp_path):
-    write(tmp_path, {"A/A-100.onnx": 21, "A.onnx": 20})
+    write(tmp_path, {"A/A-100.onnx": 201, "A.onnx": 200})
     assert best(tmp_path) == {"A": "A.onnx"}
     write(tmp_path, {"A/A-200.onnx": 19})
     assert best(tmp_path) == {"A": "A-200.onnx"}
@@ -54,8 +54,8 @@ def test_a_copy_of_a_finished_run_still_gives_the_final_model(tmp_path):
     assert best(tmp_path) == {"A": "A.onnx"}
     write(tmp_path, {"A.onnx": 9000})  # rolled back to an old checkpoint, with its old time
     assert best(tmp_path) == {"A": "A.onnx"}
-    write(tmp_path, {"A/A-100.onnx": -500})  # trained again under the same run id
-    assert best(tmp_path) == {"A": "A-100.onnx"}
+    write(tmp_path, {"A/A-150.onnx": -500})  # trained again under the same run id
+    assert best(tmp_path) == {"A": "A-150.onnx"}
 
 
 def test_a_behaviors_folder_can_be_named_by_a_dot(tmp_path, monkeypatch):

@@ -270,7 +270,8 @@ def with_side_file(version, name):
     return folder
 
 
-def test_a_renamed_model_follows_the_side_file_that_its_graph_names(served, versions):
+def test_a_renamed_model_follows_the_side_file_that_its_graph_names(served, versions, monkeypatch):
+    monkeypatch.setattr("policy_broker.repository.entry.HOLD_SECONDS", 0)
     old, new = (with_side_file(version, "run.onnx") for version in versions)
     publish(old / "run.onnx", served / "Memory.onnx")
     core = Core(served)
@@ -278,6 +279,7 @@ def test_a_renamed_model_follows_the_side_file_that_its_graph_names(served, vers
     names = set()
     for folder, version in zip((old, new), versions, strict=True):
         publish(folder / "run.onnx.data", served / "run.onnx.data")
+        core.notice_files()
         core.notice_files()
         assert_same(core.join(MEMORY, ACTIONS[MEMORY]).decide(record(0, A)), episode(version, A))
         names.add(core.broker.status()["models"][0]["model"])

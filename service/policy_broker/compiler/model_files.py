@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from policy_broker.compiler.graph_limits import check_model_size
 from policy_broker.inference.interface import ModelRefusedError
@@ -14,12 +15,18 @@ class UnreadableModelError(ModelRefusedError):
     """Worth another try: the writer may still hold a lock, or a network share be away."""
 
 
+class Version(NamedTuple):
+    inode: int
+    modified: int
+    size: int
+
+
 class ModelFiles:
     def __init__(self, path: Path) -> None:
         self.path = path
         # Those asked for so far, even if missing. A model that is renamed still names its old side file.
         self.side_files: set[Path] = set()
-        self._versions: dict[Path, tuple[int, int, int]] = {}
+        self.versions: dict[Path, Version] = {}
         # What has been read, by location, offset and size. A second load of this object needs no disk.
         self._contents: dict[tuple[str, int, int] | None, bytes] = {}
 
@@ -30,6 +37,13 @@ class ModelFiles:
         for content in self._contents.values():
             digest.update(content)
         return digest.hexdigest()[:8]
+
+    def chunks(self, path: Path) -> list[bytes]:
+        """What was read from one file, in the file's order."""
+        if path == self.path:
+            return [self.read_model()]
+        places = sorted(filter(None, self._contents), key=lambda place: place[1])
+        return [self._contents[place] for place in places if place[0].removeprefix("./") == path.name]
 
     def read_model(self) -> bytes:
         if None not in self._contents:
@@ -71,8 +85,8 @@ class ModelFiles:
             content = file.read(size)
             status = os.fstat(file.fileno())
         # A side file is read a weight at a time, and must not give some of one model and some of the next.
-        version = status.st_ino, status.st_mtime_ns, status.st_size
-        if self._versions.setdefault(path, version) != version:
+        version = Version(status.st_ino, status.st_mtime_ns, status.st_size)
+        if self.versions.setdefault(path, version) != version:
             raise UnreadableModelError(f"{path.name} changed while it was being read")
         return content
 

@@ -25,11 +25,11 @@ class Diagnostics:
         # Only a suspicion: Agent1 may be a behavior that has yet to play beside Agent2.
         self.doubtful_keys: set[Finding] = set()
         self._sources = sources
-        self._asked: set[str] = set()
+        self.asked: set[str] = set()
 
     def note_asked(self, behavior: str) -> None:
-        if len(self._asked) < _MOST_ASKED_NAMES or behavior in self._sources.keys:
-            self._asked.add(behavior)
+        if len(self.asked) < _MOST_ASKED_NAMES or behavior in self._sources.keys:
+            self.asked.add(behavior)
 
     def review(self, serves: Callable[[Path, str], object]) -> None:
         """Logs each new finding. `serves` tells whether a source has a file for a behavior."""
@@ -47,14 +47,14 @@ class Diagnostics:
         """For a behavior that has no file."""
         vacancies = [self._explain_vacancy(path, behavior) for path in self._sources.split(behavior, team)]
         remedy = "; ".join(vacancies) or "set `models`, or give it a `model` under `behaviors`"
-        unused = {key for _, key in self._sources.configured} - self._asked.copy()
+        unused = {key for _, key in self._sources.configured} - self.asked.copy()
         if behavior not in self._sources.keys and (key := closest(behavior, unused, _MISSPELLING_CUTOFF)):
             return f"{remedy}. Or, if the key {key!r} under `behaviors` is meant for it, spell that exactly"
         return remedy
 
     def _doubtful_keys(self) -> Iterator[Finding]:
         """A key is in doubt while nobody has asked for it, and the default folder has no model of its name."""
-        asked, keys, default = self._asked.copy(), self._sources.keys, self._sources.default
+        asked, keys, default = self.asked.copy(), self._sources.keys, self._sources.default
         for key in keys - asked - set((self.held.get(default) if default else None) or ()):
             if name := closest(key, asked - keys, _MISSPELLING_CUTOFF):
                 reason = (

@@ -1,75 +1,121 @@
 """Which files could serve which behavior: in one file, a folder of models, or an `mlagents-learn` results folder."""
 
 import difflib
-import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
+from urllib.parse import urlparse
 
 from policy_broker.config.settings import behavior_of
+from policy_broker.repository.files import Candidates, ModelFile, Stamp, stamp_of, usual_side_file
+from policy_broker.repository.ranking import SUFFIXES, Ranking
 
-# Best first. The last two are found only so that the user learns what to bring instead.
-SUFFIXES = (".onnx", ".pt2", ".nn", ".pt")
 # A lone file serves whichever behavior it fits. No behavior has this name: it is not a whole character.
 ANY_BEHAVIOR = "\ud800"
 RUN_CONFIGURATION = "configuration.yaml"
-# Copying a finished run shuffles its modification times by up to this much.
-_COPY_SLACK_NS = 60 * 10**9
-_CHECKPOINT = re.compile(r"(.+)-(\d{1,18})", re.DOTALL)
-
-Stamp = tuple[int, int, int]
-# For the models that have been read: the files that their graphs name for their weights.
-SideFiles = Mapping[Path, Sequence[Path]]
-_NO_SIDE_FILES: SideFiles = {}
+_CHECKPOINT = re.compile(r"(.+)-(\d{1,18})\.onnx", re.DOTALL)
+# Numbers that lie closer together than this are more likely part of a name, as in Level-1 and Level-2.
+_FEWEST_STEPS = 100
+# An unchanged folder gets a full scan rarely enough to cost about this many files at each look.
+_FILES_PER_LOOK = 50
 
 
-@dataclass(frozen=True, slots=True)
-class ModelFile:
-    """Equal for as long as the file and its companions are unchanged."""
+class Scanner:
+    """Follows one source. Anything unreadable is left out, since files come and go."""
 
-    path: Path
-    stamp: Stamp
-    # One for each file that may hold its weights, or None where that is missing.
-    weights_stamps: tuple[Stamp | None, ...]
-    # The run's configuration.yaml, if it has one.
-    configuration: Path | None
-    configuration_stamp: Stamp | None
+    def __init__(self, source: Path) -> None:
+        # For the models that have been read: the files that their graphs name for their weights.
+        self.side_files: dict[Path, list[Path]] = {}
+        self._source = Path(os.path.abspath(source))  # noqa: PTH100 (`.` needs a name, and a link must stay a link)
+        self._found: dict[str, Candidates] = {}
+        # The paths that are checked at every look: all but the checkpoints.
+        self._stamps: dict[Path, Stamp | None] = {}
+        self._looks_to_skip = 0
 
-    @property
-    def modified(self) -> int:
-        return self.stamp[0]
+    def look(self) -> dict[str, Candidates]:
+        self._looks_to_skip -= 1
+        if self._looks_to_skip < 0 or any(stamp_of(path) != stamp for path, stamp in self._stamps.items()):
+            self._stamps = {}
+            found = self._scan()
+            if found == self._found:
+                self._looks_to_skip = sum(len(each.files) for each in found.values()) // _FILES_PER_LOOK
+            else:
+                self._found, self._looks_to_skip = found, 0
+        return self._found
 
-    def has_changed(self) -> bool:
-        return _stamp(self.path) not in (self.stamp, None)
+    def _scan(self) -> dict[str, Candidates]:
+        source = self._source
+        if not os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises on a folder that may not be read)
+            is_checkpoint = source.parent.name in _checkpoints([source.name])
+            run = source.parent.parent if is_checkpoint else source.parent
+            return {ANY_BEHAVIOR: self._candidates(run, source.parent, {source.name: None})}
+        names = self._list(source)
+        numbered = _checkpoints(names)
+        own = numbered.get(source.name, {})  # one behavior's folder inside a run
+        found = {behavior_of(source.name): self._candidates(source.parent, source, own)} if own else {}
+        finals: defaultdict[str, dict[str, int | None]] = defaultdict(dict)
+        for name in names - own.keys():
+            stem, suffix = os.path.splitext(name)  # noqa: PTH122 (a Path for each of thousands of names is slow)
+            if suffix.lower() in SUFFIXES:
+                if not (suffix == ".pt" and numbered and (stem == "checkpoint" or _checkpoints([f"{stem}.onnx"]))):
+                    finals[stem][name] = None
+            elif suffix != ".data" and (inner := _checkpoints(self._list(source / name)).get(name)):
+                found[behavior_of(name)] = self._candidates(source, source / name, inner)
+        for stem, steps in finals.items():
+            final = self._candidates(source, source, steps)
+            found.setdefault(behavior_of(stem), final).files |= final.files
+        for stem, steps in numbered.items():
+            numbers = [step or 0 for step in steps.values()]
+            is_training = max(numbers) - (min(numbers) if len(steps) > 1 else 0) >= _FEWEST_STEPS
+            if (behavior := behavior_of(stem)) not in found:
+                found[behavior] = self._candidates(source, source, steps)
+                found[behavior].on_demand = not is_training
+            for name in steps if is_training and len(steps) > 1 and steps is not own else ():
+                found[behavior_of(name.removesuffix(".onnx"))].on_demand = True
+        return found
+
+    def _candidates(self, run: Path, folder: Path, steps: dict[str, int | None]) -> Candidates:
+        configuration_stamp = self._watch(run / RUN_CONFIGURATION)
+        configuration = run / RUN_CONFIGURATION if configuration_stamp else None
+        files = set()
+        for name, step in steps.items():
+            path = folder / name
+            if stamp := stamp_of(path) or stamp_of(path, follow_symlinks=False):  # a broken link is to be reported
+                weights = tuple(map(stamp_of, self.side_files.get(path) or [usual_side_file(path)]))
+                files.add(ModelFile(path, step, stamp, weights, configuration, configuration_stamp))
+            if not _CHECKPOINT.fullmatch(name):
+                self._watch(path)
+        status = run / "run_logs" / "training_status.json"
+        if None in steps.values():
+            return Candidates(files, status, (self._watch(status),))
+        self._watch(folder / "checkpoint.pt")  # written with every checkpoint, also one that overwrites another
+        return Candidates(files, status, (self._watch(status), self._watch(folder)))
+
+    def _list(self, folder: Path) -> set[str]:
+        if os.path.isdir(folder):  # noqa: PTH112
+            self._watch(folder)
+        return _names(folder)
+
+    def _watch(self, path: Path) -> Stamp | None:
+        if path not in self._stamps:
+            self._stamps[path] = stamp_of(path)
+        return self._stamps[path]
 
 
-def discover(source: Path, side_files: SideFiles = _NO_SIDE_FILES) -> dict[str, list[ModelFile]]:
-    """The candidates for each behavior, best first. Anything unreadable is left out, since files come and go."""
-    source = Path(os.path.abspath(source))  # noqa: PTH100 (`.` needs a name, and a link must stay a link)
-    describe = partial(_describe, side_files)
-    if not os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises on a folder that may not be read)
-        run = source.parent.parent if _checkpoint_step(source) is not None else source.parent
-        return {ANY_BEHAVIOR: describe([source], run)}
-    finals: defaultdict[str, list[ModelFile]] = defaultdict(list)
-    checkpoints = {}
-    entries = _entries(source)
-    if own := _checkpoints(entries):  # one behavior's folder inside a run
-        checkpoints[behavior_of(source.name)] = describe(own, source.parent)
-    for path in entries:
-        if path.suffix.lower() in SUFFIXES and not (own and (path in own or path.suffix == ".pt")):
-            finals[behavior_of(path.stem)] += describe([path], source)
-        elif inner := _checkpoints(_entries(path)):
-            checkpoints[behavior_of(path.name)] = describe(inner, source)
-    return {name: _rank(finals[name], checkpoints.get(name, []), source) for name in {*finals, *checkpoints}}
+def discover(source: Path) -> dict[str, list[ModelFile]]:
+    """The files that a broker that starts now would try for each behavior, best first."""
+    found = Scanner(source).look()
+    return {name: list(Ranking().rank(each, at_start=True)) for name, each in found.items() if not each.on_demand}
 
 
-def usual_side_file(model: Path) -> Path:
-    return model.with_name(f"{model.name}.data")
+def trainer_name(behavior: str) -> str:
+    """`mlagents-learn` parses a behavior's name as a URL and keeps the path: `Boss` of `Enemy:Boss`."""
+    with suppress(ValueError):
+        return urlparse(f"{behavior}?team=0").path
+    return behavior
 
 
 def explain_missing(path: Path, remedy: str) -> str:
@@ -77,7 +123,7 @@ def explain_missing(path: Path, remedy: str) -> str:
     missing = [part for part in (path, *path.parents) if not part.exists()][-1]
     if missing.is_symlink():
         remedy = f"{missing.name!r} is a link to {str(missing.readlink())!r}, which is missing."
-    elif close := closest(missing.name, [sibling.name for sibling in _entries(missing.parent)]):
+    elif close := closest(missing.name, _names(missing.parent)):
         remedy = f"Did you mean {close!r}?"
     return f"{path} does not exist. {remedy}"
 
@@ -88,59 +134,15 @@ def closest(name: str, names: Iterable[str], cutoff: float = 0.7) -> str | None:
     return folded[close[0]] if close else None
 
 
-def _entries(folder: Path) -> list[Path]:
+def _names(folder: Path) -> set[str]:
     with suppress(OSError):
-        return [path for path in folder.iterdir() if not path.name.startswith(".")]
-    return []
-
-
-def _checkpoint_step(path: Path) -> int | None:
-    match = _CHECKPOINT.fullmatch(path.stem)
-    return int(match[2]) if match and match[1] == path.parent.name else None
-
-
-def _checkpoints(entries: list[Path]) -> list[Path]:
-    return [path for path in entries if path.suffix == ".onnx" and _checkpoint_step(path) is not None]
-
-
-def _stamp(path: Path, *, follow_symlinks: bool = True) -> Stamp | None:
-    with suppress(OSError, ValueError):  # a graph can name a side file that no system allows
-        status = path.stat(follow_symlinks=follow_symlinks)
-        # The change time catches a copy that keeps size and modification time, and a mended permission.
-        return status.st_mtime_ns, status.st_ctime_ns, status.st_size
-    return None
-
-
-def _describe(side_files: SideFiles, paths: list[Path], run: Path) -> list[ModelFile]:
-    configuration_stamp = _stamp(run / RUN_CONFIGURATION)
-    configuration = run / RUN_CONFIGURATION if configuration_stamp else None
-    files = []
-    for path in paths:
-        if stamp := _stamp(path) or _stamp(path, follow_symlinks=False):  # a broken link is to be reported
-            weights = tuple(map(_stamp, side_files.get(path) or [usual_side_file(path)]))
-            files.append(ModelFile(path, stamp, weights, configuration, configuration_stamp))
-    return files
-
-
-def _rank(finals: list[ModelFile], checkpoints: list[ModelFile], run: Path) -> list[ModelFile]:
-    """The final model leads unless training has gone on since. Step numbers restart when a run id is reused."""
-    finals.sort(key=lambda file: SUFFIXES.index(file.path.suffix.lower()))
-    checkpoints.sort(key=lambda file: (file.modified, _checkpoint_step(file.path)), reverse=True)
-    if not finals:
-        return checkpoints
-    later = [file for file in checkpoints if file.modified > finals[0].modified]
-    if later:
-        status = run / "run_logs" / "training_status.json"
-        finished = _finished_checkpoints(status)
-        latest_copy = (_stamp(status) or (0,))[0] + _COPY_SLACK_NS
-        later = [file for file in later if file.path.name not in finished or file.modified > latest_copy]
-    return [*later, *finals, *(file for file in checkpoints if file not in later)]
-
-
-def _finished_checkpoints(status_file: Path) -> set[str]:
-    """Those that the trainer listed when it last exited."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        status = json.loads(status_file.read_bytes())
-        listed = [entry for behavior in status.values() for entry in behavior.get("checkpoints", ())]
-        return {PureWindowsPath(entry["file_path"]).name for entry in listed}
+        return {name for name in os.listdir(folder) if not name.startswith(".")}  # noqa: PTH208
     return set()
+
+
+def _checkpoints(names: Iterable[str]) -> dict[str, dict[str, int | None]]:
+    """The step of each name like `Kart-1000.onnx`, by behavior."""
+    steps: defaultdict[str, dict[str, int | None]] = defaultdict(dict)
+    for match in filter(None, map(_CHECKPOINT.fullmatch, names)):
+        steps[match[1]][match[0]] = int(match[2])
+    return steps

@@ -20,6 +20,10 @@ class LoadedModel:
     # The run's configuration.yaml, or nothing.
     run_options: Mapping[str, Any]
     on_run: Callable[[int, float], None]
+    # Why this file and no other of its folder, as a clause: "it is the run's final model".
+    chosen_because: str = ""
+    # Set once it turns out to be a mixture of two models. Its episodes must leave it at once.
+    withdrawn: bool = False
     # The behaviors for which the behavior-initialized event has gone out.
     announced: set[str] = field(default_factory=set)
     # By the id of their policy. Weak, so that the table holds only what is in use, and a policy never has two.
