@@ -10,6 +10,7 @@ import torch
 from google.protobuf.message import DecodeError
 
 from policy_broker.compiler.graph_limits import MAX_NODES
+from policy_broker.compiler.inline_weights import without_weights
 from policy_broker.compiler.model_files import ModelFiles
 from policy_broker.compiler.operators import ONNX_OPERATORS
 from policy_broker.compiler.operators.dtypes import torch_dtype
@@ -48,7 +49,8 @@ class Node:
 
 class OnnxSource:
     def __init__(self, files: ModelFiles) -> None:
-        model = _parse(files.read_model())
+        content = files.read_model()
+        model = _parse(content)
         graph = model.graph
         self._opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), 0)
         if not self._opset or not graph.output:
@@ -61,7 +63,7 @@ class OnnxSource:
         self._outputs = _served_outputs(graph)
         nodes, needed = _needed_for(graph, set(self._outputs.values()))
         _check_operators(nodes)
-        weights = Weights(files)
+        weights = Weights(files, content)
         self._constants = {
             stored.name: weights.read(stored, stored.name) for stored in graph.initializer if stored.name in needed
         }
@@ -160,7 +162,7 @@ def _parse(content: bytes) -> onnx.ModelProto:
     if content.startswith(_LFS_POINTER):
         raise ModelRefusedError("it is a Git LFS pointer, not the model; run `git lfs pull`")
     try:
-        return onnx.ModelProto.FromString(content)
+        return onnx.ModelProto.FromString(without_weights(content))
     except DecodeError:
         raise ModelRefusedError("it is not an ONNX file, or is only partly written") from None
 
