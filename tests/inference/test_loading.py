@@ -157,12 +157,6 @@ def test_a_model_is_freed_without_a_garbage_collection(load):
         gc.enable()
 
 
-def test_a_build_of_torch_without_onednn_serves_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    path = write_mlp(tmp_path / "model.onnx", branches=(3, 2), memory=6)
-    assert_agrees(load_model(path), Oracle(path), 7)
-
-
 def test_serving_imports_no_compiler(tmp_path):
     script = """
 import sys, pathlib

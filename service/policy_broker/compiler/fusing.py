@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from policy_broker.compiler.attention import fuse_attention
 from policy_broker.compiler.simplifying import has_one_constant_a_column, last_axis_parts, view_as
 from policy_broker.compiler.tracing import Rule, Tracer
 from policy_broker.compiler.values import VARIES, Value
@@ -23,6 +24,8 @@ def _plain_arithmetic(tracer: Tracer, value: Value) -> Value | None:
             return tracer.add("Mul", x, x)
         case Value("Softmax", (x,), attributes) if x.is_last_axis(attributes.get("axis", -1)):
             return tracer.add("softmax", x, -1)
+        case Value("ReduceSum", (x, axes)) if axes.number is not None and x.rank and 0 not in x.shape:
+            return tracer.add("sum", x, int(axes.number) % x.rank, keepdim=value.rank == x.rank)
         # ML-Agents' attention subtracts 1 and adds it again, to keep Barracuda from merging two transposes.
         case Value("Add", (Value("Sub", (x, Value(number=1))), Value(number=1))) if x.has_shape_of(value):
             return x
@@ -99,6 +102,10 @@ def _linear_layers(tracer: Tracer, value: Value) -> Value | None:
             return tracer.add("Add", product, *bias) if bias else product
         case Value("Add", (Value("linear", (x, weight, bias)), constant)) if has_one_constant_a_column(value):
             return tracer.add("linear", x, weight, bias.tensor + constant.tensor.reshape(-1))
+        case Value("Add", (Value("Add", (x, Value("linear") as layer)) as total, constant)) if (
+            has_one_constant_a_column(value) and layer.shape[-1] == total.shape[-1]
+        ):
+            return tracer.add("Add", x, tracer.add("Add", layer, constant.tensor.reshape(-1)))
     return None
 
 
@@ -228,6 +235,7 @@ RULES: tuple[Rule, ...] = tuple(
             _flattened_images,
             _layer_norm,
             _lstm_step,
+            fuse_attention,
         ),
     )
 )

@@ -12,15 +12,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from policy_broker.compiler import onednn
+from policy_broker.compiler.onednn import Kernel
 from policy_broker.compiler.operators import ALL_OPERATORS
+from policy_broker.compiler.operators.entities import packed_attention
 from policy_broker.compiler.operators.windows import Window, convolution_window, convolve
 from policy_broker.compiler.values import VARIES, Value
 
-Kernel = Callable[[Tensor], Tensor]
-
-# oneDNN multiplies about twice as fast as the BLAS behind addmm, but a call costs 10 us more in a loop, and 30 us
-# more inside a server, where its code has left the cache. BLAS repacks the weights in every call, which takes as long
-# as multiplying a few more rows.
+# On Intel's processors with AVX-512, the BLAS behind addmm matches oneDNN and is cheaper to call, for all but the
+# largest layers. It also gives equal rows equal bits at any width above 1.
+_HAS_TUNED_BLAS = (
+    torch.backends.mkl.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+_LARGE_LAYER = 2**21
+# Elsewhere oneDNN multiplies about twice as fast, but a call costs 30 us more inside a server. BLAS repacks the weights
+# in every call, which takes as long as multiplying a few more rows.
 _ONEDNN_MULTIPLICATIONS = 3_000_000
 _REPACKING_ROWS = 8
 # BLAS reads a narrow layer's weights faster by rows, and a wide one's by columns.
@@ -29,13 +37,9 @@ _NARROW_LAYER = 32
 # widened with zeros.
 _CACHE_LINE = 16
 _SHORT_VECTOR = 4
-_TYPICAL_BATCH = 16
 # Up to this many weights, a convolution written out as a matrix beats the cost of a call to oneDNN.
 _SMALL_MATRIX = 2**14
 _SMALL_IMAGE = 2**10
-# oneDNN reads planar images of few channels directly, which is cheaper than reordering a large batch of them.
-_FEW_CHANNELS = 16
-_LARGE_PLANAR_BATCH = 50_000
 _LARGE_POOLED_IMAGE = 64
 _SMALL_WINDOWS = (2, 3)
 # Torch runs these 32 elements at a time, and any that are left over through other code, which rounds differently.
@@ -43,15 +47,21 @@ _WITH_SCALAR_TAIL = ("Celu", "Elu", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus
 _VECTOR_STEP = 32
 
 
-def prepared_kernel(value: Value, device: torch.device) -> Kernel | None:
-    """A function of the value's first input alone, for the layers that have one."""
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available() or value.dtype != torch.float32:
+def prepared_kernel(value: Value, device: torch.device) -> Callable[..., Tensor] | None:
+    """A function of the value's inputs that are not constant, for the layers that have one."""
+    if device.type != "cpu" or value.dtype != torch.float32:
         return None
-    if not value.inputs or VARIES in value.inputs[0].shape[1:] or 0 in value.inputs[0].shape + value.shape:
+    if not value.inputs or value.inputs[0].is_constant:
+        return None
+    if VARIES in value.inputs[0].shape[1:] or 0 in value.inputs[0].shape + value.shape:
         return None
     match value:
         case Value("linear", (x, weight, bias)):
-            return _linear(weight.tensor.contiguous(), bias.tensor.contiguous(), x.shape[1:-1])
+            layer, shape = _linear(weight.tensor, bias.tensor), value.shape[1:]
+            return layer if x.rank == 2 else lambda x: layer(x.flatten(0, -2)).view(-1, *shape)
+        case Value("entity_attention", (_, absent, *weights), attributes) if not absent.is_constant:
+            project, mix = (_linear(weight.tensor, bias.tensor) for weight, bias in (weights[:2], weights[2:]))
+            return packed_attention(project, mix, value.shape[1], **attributes)
         case Value("Conv", (x, *parameters)) if x.rank == 4 and all(source.is_constant for source in parameters):
             return _convolution(value)
         case Value("MaxPool", (x,)) if x.rank == 4 and math.prod(x.shape[2:]) >= _LARGE_POOLED_IMAGE:
@@ -78,37 +88,25 @@ def _in_whole_vectors(function: Kernel) -> Kernel:
     return run
 
 
-def _rounded_up(rows: int) -> int:
-    """oneDNN spends 0.3 ms and 0.5 MB on code for each batch size that a layer meets, so it is shown only a few."""
-    step = max(8, 2 ** (rows.bit_length() - 3)) if rows > _TYPICAL_BATCH else 1
-    return -(-rows // step) * step
-
-
-def _linear(weight: Tensor, bias: Tensor, inner_axes: tuple[int, ...]) -> Kernel:
-    (outputs, inputs), rows_an_agent = weight.shape, math.prod(inner_axes)
-    crossover = max(2, _ONEDNN_MULTIPLICATIONS // weight.numel() - _REPACKING_ROWS) / rows_an_agent
+def _linear(weight: Tensor, bias: Tensor) -> Kernel:
+    """For a matrix of rows."""
+    outputs, inputs = weight.shape
+    if _HAS_TUNED_BLAS and outputs > 1 and weight.numel() < _LARGE_LAYER:
+        return _blas(weight.t().contiguous(), bias)
     is_by_rows = inputs % _CACHE_LINE == 0 and outputs > 1 and (outputs <= _NARROW_LAYER or outputs % _SHORT_VECTOR)
     if not is_by_rows and (spare := max(_CACHE_LINE - outputs, -outputs % _SHORT_VECTOR)):
-        wider = _linear(functional.pad(weight, (0, 0, 0, spare)), functional.pad(bias, (0, spare)), inner_axes)
-        return lambda x: wider(x).narrow(-1, 0, outputs)
+        wider = _linear(functional.pad(weight, (0, 0, 0, spare)), functional.pad(bias, (0, spare)))
+        return lambda x: wider(x).narrow(1, 0, outputs)
 
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH * rows_an_agent)
-    onednn = torch.ops.mkldnn._linear_pointwise.default
-    addmm, linear = torch.addmm, functional.linear
-    columns = weight.t() if is_by_rows or crossover <= 2 else weight.t().contiguous()
-    weight = columns.t()
-    other_axes_unpadded = (0, 0) * (len(inner_axes) + 1)
+    crossover = max(2, _ONEDNN_MULTIPLICATIONS // weight.numel() - _REPACKING_ROWS)
+    blas = _blas(weight.contiguous().t() if is_by_rows or crossover <= 2 else weight.t().contiguous(), bias)
+    packed = onednn.linear(weight, bias.contiguous(), blas)
+    return lambda x: blas(x) if x.shape[0] < crossover else packed(x)
 
-    def run(x: Tensor) -> Tensor:
-        rows = x.shape[0]
-        if rows < crossover:
-            return linear(x, weight, bias) if inner_axes else addmm(bias, x, columns)
-        if padding := _rounded_up(rows) - rows:
-            x = torch.constant_pad_nd(x, (*other_axes_unpadded, 0, padding))
-        result: Tensor = onednn(x, packed, bias, "none", [], "")
-        return result[:rows] if padding else result
 
-    return run
+def _blas(columns: Tensor, bias: Tensor) -> Kernel:
+    addmm = torch.addmm
+    return lambda x: addmm(bias, x, columns)
 
 
 def _convolution(value: Value) -> Kernel | None:
@@ -119,7 +117,8 @@ def _convolution(value: Value) -> Kernel | None:
     window = convolution_window(x, weight, **value.attributes)
     if window.before != window.after or value.attributes.get("group", 1) != 1:
         return None
-    return _onednn_convolution(weight, bias[0] if bias else None, window, image)
+    offsets, attributes = bias[0] if bias else None, value.attributes
+    return onednn.convolution(weight, offsets, window, image, lambda x: convolve(x, weight, offsets, **attributes))
 
 
 def _convolution_as_matrix(value: Value, weight: Tensor, bias: Tensor) -> Kernel:
@@ -127,27 +126,12 @@ def _convolution_as_matrix(value: Value, weight: Tensor, bias: Tensor) -> Kernel
     size = channels * height * width
     impulses = torch.eye(size).view(size, height, width, channels).permute(0, 3, 1, 2)
     responses = convolve(impulses, weight, **value.attributes).permute(0, 2, 3, 1).reshape(size, -1)
-    layer = _linear(responses.t().contiguous(), bias.repeat(rows * columns), ())
+    layer = _linear(responses.t(), bias.repeat(rows * columns))
     channels_last = (1, columns * filters, filters)
 
     def run(x: Tensor) -> Tensor:
         flat = layer(x.permute(0, 2, 3, 1).reshape(-1, size))
         return flat.as_strided((flat.shape[0], filters, rows, columns), (flat.stride(0), *channels_last))
-
-    return run
-
-
-def _onednn_convolution(weight: Tensor, bias: Tensor | None, window: Window, image: tuple[int, ...]) -> Kernel:
-    sliding = (list(window.before), list(window.strides), list(window.dilations), 1)
-    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *sliding, [_TYPICAL_BATCH, *image])
-    onednn = torch.ops.mkldnn._convolution_pointwise.default
-    plain = weight if image[0] < _FEW_CHANNELS else None
-
-    def run(x: Tensor) -> Tensor:
-        is_planar = plain is not None and x.numel() >= _LARGE_PLANAR_BATCH and x.is_contiguous()
-        # Given packed weights, oneDNN takes the channels last, and copies an input that is not so.
-        result: Tensor = onednn(x, plain if is_planar else packed, bias, *sliding, "none", [], "")
-        return result
 
     return run
 

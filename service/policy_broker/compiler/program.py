@@ -23,8 +23,11 @@ from policy_broker.inference.contract import Program
 # Operators whose result shares its storage with nothing.
 _ALLOCATING = {
     *(op for op, operator in ALL_OPERATORS.items() if operator.in_place),
-    *("Concat", "Conv", "LayerNormalization", "MatMul", "linear", "multiply_add"),
+    *("Concat", "Conv", "LayerNormalization", "MatMul", "entity_attention", "linear", "softmax", "sum"),
 }
+# Inference mode spares each call some bookkeeping, on the calling thread alone.
+# In a short program, entering it costs more than that.
+_FEW_STEPS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,7 @@ class Plan:
     def compile(self, outputs: Sequence[str]) -> Program:
         results = [self._outputs.get(name, "None") for name in outputs]
         reads = Counter(results)
-        namespace: dict[str, Any] = {"__builtins__": {}, **self._constants}
+        namespace: dict[str, Any] = {"__builtins__": {}, "inference_mode": torch.inference_mode, **self._constants}
         lines = [f"return ({', '.join(results)},)"]
         steps = []
         for step in reversed(self._steps):
@@ -68,7 +71,8 @@ class Plan:
         for step in steps:
             is_sole_reader = step.in_place and reads[step.arguments[0]] == 1
             namespace[f"run_{step.result}"] = step.in_place if is_sole_reader else step.kernel
-        exec("\n    ".join(["def program(noise, batch):", *reversed(lines)]), namespace)
+        head = "def program(noise, batch):" + ("\n with inference_mode():" if len(steps) > _FEW_STEPS else "")
+        exec("\n  ".join([head, *reversed(lines)]), namespace)
         # Left in its own globals, the function would keep the weights alive until a garbage collection.
         program: Program = namespace.pop("program")
         return program
@@ -100,7 +104,7 @@ class Plan:
                 else self._add_step(partial(Tensor.to, device=self._device), on_cpu)
             )
         if kernel := prepared_kernel(value, self._device):
-            return self._add_step(kernel, self._argument(value.inputs[0]))
+            return self._add_step(kernel, *(self._argument(x) for x in value.inputs if not x.is_constant))
         operator = ALL_OPERATORS[value.op]
         arguments = ["noise"] if operator.is_random else []
         arguments += [
@@ -119,10 +123,8 @@ class Plan:
         name = self._argument(value)
         if self._device.type != "cpu":
             name = self._add_step(Tensor.cpu, name)
-        elif value.op not in _ALLOCATING:
-            name = self._add_step(Tensor.clone, name)
         name = self._add_step(Tensor.numpy, name)
-        return self._add_step(np.ascontiguousarray, name)
+        return self._add_step(np.ascontiguousarray if value.op in _ALLOCATING else np.ndarray.copy, name)
 
 
 def _can_be_overwritten(source: Value, result: Value) -> bool:

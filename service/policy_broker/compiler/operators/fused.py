@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from policy_broker.compiler.graph_limits import Cost
+from policy_broker.compiler.operators.entities import attention_cost, entity_attention
 from policy_broker.compiler.operators.layers import product_cost
 from policy_broker.compiler.operators.operator import Operator, free, size_of_broadcast
 from policy_broker.inference.noise import Noise
@@ -23,7 +24,7 @@ def lstm_layer(weights: Tensor, recurrences: Tensor, biases: Tensor) -> tuple[Te
 
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """One sigmoid has served all four gates. The candidate's was doubled first: tanh(x) = 2 sigmoid(2x) - 1."""
-    admit, emit, keep, candidate = gates.chunk(4, 1)
+    admit, emit, keep, candidate = gates.unsafe_chunk(4, 1)
     cell = torch.mul(keep, cell).sub_(admit).addcmul_(admit, candidate, value=2)
     return cell.tanh().mul_(emit), cell
 
@@ -41,7 +42,7 @@ def _linear_cost(x: Tensor, weight: Tensor, _bias: Tensor) -> Cost:
 
 
 def _row_noise(noise: Noise, rows: Tensor, shape: Sequence[int]) -> Tensor:
-    return noise.normal((len(rows), *shape))
+    return noise.normal((rows.shape[0], *shape))
 
 
 def _call(noise: Noise, *inputs: Tensor, function: Callable[..., Any]) -> Any:
@@ -55,12 +56,13 @@ OPERATORS = {
     "convert": Operator(Tensor.to),
     "copy": Operator(Tensor.clone),
     "divide": Operator(torch.div, size_of_broadcast, in_place=Tensor.div_),
+    "entity_attention": Operator(entity_attention, attention_cost),
     "expand_as": Operator(Tensor.expand_as, free),
     "gaussian_log_prob": Operator(gaussian_log_prob),
     "linear": Operator(functional.linear, _linear_cost),
     "lstm_cell": Operator(lstm_cell),
     "lstm_layer": Operator(lstm_layer),
-    "multiply_add": Operator(torch.addcmul, size_of_broadcast),
+    "multiply_add": Operator(torch.addcmul, size_of_broadcast, in_place=Tensor.addcmul_),
     "narrow": Operator(torch.narrow, free, sizing=(1, 2, 3)),
     "permute": Operator(torch.permute, free, sizing=(1,)),
     "pick": Operator(getitem, free, sizing=(1,)),
@@ -69,5 +71,6 @@ OPERATORS = {
     "softmax": Operator(torch.softmax, sizing=(1,)),
     "standard_normal": Operator(lambda noise, like: noise.normal(like.shape), is_random=True),
     "stretch": Operator(Tensor.expand, free, sizing=(1,)),
+    "sum": Operator(torch.sum, sizing=(1,)),
     "view": Operator(torch.reshape, sizing=(1,)),
 }
