@@ -60,6 +60,8 @@ def bench(
             json_file.write_text(json.dumps(document, indent=2, default=asdict, ensure_ascii=False), encoding="utf-8")
 
     if operations:
+        if base_python:
+            peer_python(base_python)
         for name in filter(chosen, OPERATIONS):
             table = OPERATIONS[name](effort)
             show(table, markdown)

@@ -16,7 +16,7 @@ from benchmarks.workloads import Workload
 from support.broker import RunningBroker
 
 MEMORY_PLAYERS = 32
-MEMORY_TARGET = 0.25
+MEMORY_TARGET = 0.2
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,6 @@ class Speed:
 @dataclass(frozen=True)
 class Memory:
     workload: str
-    # RSS counts a shared library once in every process that maps it. PSS shares it out among them.
-    measure: str
     peer_bytes: int
     broker_bytes: int
     ratio: float
@@ -63,7 +61,7 @@ def compare_speed(workloads: list[Workload], peer_python: Path, effort: Effort) 
                 yield Speed(workload.name, workload.target, ratio, ratio >= workload.target, theirs, ours, limit)
 
 
-def compare_memory(scene: Scene, peer_python: Path, effort: Effort) -> list[Memory]:
+def compare_memory(scene: Scene, peer_python: Path, effort: Effort) -> Memory:
     """Each side is measured with its players connected, after they have played, and while the other is not running."""
     script = write_script(scene)
     with ExitStack() as stack:
@@ -75,12 +73,9 @@ def compare_memory(scene: Scene, peer_python: Path, effort: Effort) -> list[Memo
         check_broker(broker, script, crowd.drive(effort.seconds * effort.rounds), peer_idle_share)
         ours = _resident([broker])
     name = f"{scene.behavior} x{scene.agents}, {MEMORY_PLAYERS} players"
-    ratios = {measure: ours[measure] / theirs[measure] for measure in ours}
-    return [
-        Memory(name, m, theirs[m], ours[m], ratio, MEMORY_TARGET, ratio <= MEMORY_TARGET) for m, ratio in ratios.items()
-    ]
+    return Memory(name, theirs, ours, ours / theirs, MEMORY_TARGET, ours / theirs <= MEMORY_TARGET)
 
 
-def _resident(servers: list[Server] | list[RunningBroker]) -> dict[str, int]:
-    usage = [process.memory_full_info() for server in servers for process in family(server)]
-    return {"RSS": sum(used.rss for used in usage), "PSS": sum(used.pss for used in usage)}
+def _resident(servers: list[Server] | list[RunningBroker]) -> int:
+    """As PSS, which shares a library out among the processes that map it. RSS would count it once in each."""
+    return sum(process.memory_full_info().pss for server in servers for process in family(server))

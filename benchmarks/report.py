@@ -60,18 +60,17 @@ def speed_table(results: Sequence[Speed]) -> Table:
     ]
 
 
-def memory_table(results: Sequence[Memory]) -> Table:
-    return [["Memory", "Measure", "Peer's processes", "Broker", "Ratio", "Target", "Met"]] + [
+def memory_table(result: Memory) -> Table:
+    return [
+        ["Memory (PSS)", "Peer's processes", "Broker", "Ratio", "Target", "Met"],
         [
             result.workload,
-            result.measure,
             f"{result.peer_bytes / 1e6:,.0f} MB",
             f"{result.broker_bytes / 1e6:,.0f} MB",
-            f"{result.ratio:.2f}",
+            f"{result.ratio:.3f}",
             f"{result.target:g} or less",
             verdict(result.met),
-        ]
-        for result in results
+        ],
     ]
 
 

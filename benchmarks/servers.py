@@ -52,11 +52,13 @@ def on_server_cores(count: int = 1) -> Iterator[None]:
         os.sched_setaffinity(0, own)
 
 
-def start_broker(scenes: Iterable[Scene], *flags: object, workers: int = 1) -> RunningBroker:
-    """With default settings, but for the models and the flags."""
+def start_broker(
+    scenes: Iterable[Scene], *flags: object, workers: int = 1, cores_a_worker: int = 1, **settings: object
+) -> RunningBroker:
+    """With default settings, but for the models, the flags and `settings`."""
     behaviors = {scene.behavior: {"model": str(scene.model)} for scene in scenes}
-    with on_server_cores(workers):
-        return RunningBroker("--workers", workers, *flags, config={"behaviors": behaviors})
+    with on_server_cores(workers * cores_a_worker):
+        return RunningBroker("--workers", workers, *flags, config={"behaviors": behaviors, **settings})
 
 
 @contextmanager

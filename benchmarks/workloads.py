@@ -17,6 +17,8 @@ from policy_broker_client.errors import UserError
 VECTOR_EXAMPLES = {"3DBall": 12, "Walker": 10, "Pyramids": 16, "Hallway": 16}
 CAMERA_EXAMPLES = {"GridWorldColab": 9, "Visual3DBall": 8}
 EXAMPLES = VECTOR_EXAMPLES | CAMERA_EXAMPLES
+# Scenes with few agents in Unity, which is the hard case for one player.
+FEW_AGENTS = {"Sorter": 7}
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,14 @@ def example(name: str) -> Scene:
 
 
 def standard_workloads() -> list[Workload]:
+    others = _scenes(_other_corpus_models(), quiet=True)
     return [
-        *(Workload(example(name), 1, 2) for name in VECTOR_EXAMPLES),
-        *(Workload(example(name), 32, 3) for name in VECTOR_EXAMPLES),
-        *(Workload(replace(example(name), agents=512), 1, 6) for name in ("3DBall", "Walker")),
-        *(Workload(example(name), 1, 2) for name in CAMERA_EXAMPLES),
-        *(Workload(scene, 5, 2) for scene in _scenes(_other_corpus_models(), quiet=True)),
+        *(Workload(example(name), 1, 2.5 if name == "3DBall" else 3) for name in VECTOR_EXAMPLES),
+        *(Workload(example(name), 32, 10 if name == "3DBall" else 7) for name in VECTOR_EXAMPLES),
+        *(Workload(replace(example(name), agents=512), 1, 10) for name in ("3DBall", "Walker")),
+        *(Workload(example(name), 1, 2.5 if name == "GridWorldColab" else 3) for name in CAMERA_EXAMPLES),
+        *(Workload(replace(scene, agents=FEW_AGENTS.get(scene.behavior, scene.agents)), 1, 2) for scene in others),
+        *(Workload(scene, 5, 2.5) for scene in others),
     ]
 
 

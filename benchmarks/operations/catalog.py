@@ -1,7 +1,9 @@
-from benchmarks.operations import commands, neighbours, paths, recording, scale
+from benchmarks.operations import capacity, commands, neighbours, paths, recording, scale
 
 OPERATIONS = {
     "paced": scale.paced_players,
+    "most-players": capacity.most_paced_players,
+    "second-core": capacity.second_core,
     "scrape": scale.scrape,
     "large-step": scale.large_step,
     "heavy-neighbour": neighbours.beside_a_camera_model,

@@ -6,8 +6,9 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.http2 import LoadError
 from benchmarks.load import Crowd, Run, drive
+from benchmarks.operations.scale import FRAME_SECONDS
 from benchmarks.replies import check_broker
-from benchmarks.report import Table, duration
+from benchmarks.report import Table, duration, verdict
 from benchmarks.rounds import Effort
 from benchmarks.script import write_script
 from benchmarks.servers import on_server_cores, start_broker
@@ -68,11 +69,14 @@ def during_model_loads(effort: Effort) -> Table:
 
 
 def _table(alone: Run, label: str, disturbed: Run) -> Table:
-    return [["3DBall, 4 players at 50 steps a second", "p50", "p99", "Slowest", "p99 against alone"]] + [
+    return [
+        ["3DBall, 4 players at 50 steps a second", "p50", "p99", "Slowest", "p99 against alone", "p99 under 20 ms"]
+    ] + [
         [
             name,
             *(duration(run.percentile(percent)) for percent in (50, 99, 100)),
             f"{run.percentile(99) / alone.percentile(99):.1f}x",
+            verdict(run.percentile(99) < FRAME_SECONDS),
         ]
         for name, run in (("Alone", alone), (label, disturbed))
     ]
