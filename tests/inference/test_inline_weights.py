@@ -38,7 +38,7 @@ def test_protobuf_never_sees_the_weights(tmp_path, monkeypatch):
 def test_a_weight_of_the_wrong_length_is_refused(load):
     graph = stored_in_every_way(64)
     graph.constants[0].raw_data += b"more"
-    with pytest.raises(ModelRefusedError, match="holds 16,388 bytes, and its shape needs 16,384"):
+    with pytest.raises(ModelRefusedError, match=r"does not fit its shape, \[64, 64\]"):
         load(graph)
 
 

@@ -6,7 +6,8 @@ Protobuf holds the GIL while it copies them, which would stall every player for 
 from collections.abc import Iterator
 from typing import Any
 
-from onnx import StringStringEntryProto, TensorProto
+import numpy as np
+from onnx import StringStringEntryProto, TensorProto, helper, numpy_helper
 
 from policy_broker.compiler.graph_limits import MAX_NODES
 
@@ -42,6 +43,15 @@ def without_weights(content: bytes) -> bytes:
         return b"".join([*parts, content[start:stop]])
 
     return message(0, len(content), _MODEL)
+
+
+def to_array(stored: TensorProto, content: bytes) -> np.ndarray:
+    """Of a tensor parsed from `without_weights(content)`. Raises ValueError if the content does not fit the shape."""
+    for entry in stored.external_data:
+        if entry.key == PLACE:
+            weight = memoryview(content)[slice(*map(int, entry.value.split(":")))]
+            return np.frombuffer(weight, helper.tensor_dtype_to_np_dtype(stored.data_type)).reshape(stored.dims)
+    return numpy_helper.to_array(stored)
 
 
 def _fields(content: bytes, position: int, stop: int) -> Iterator[tuple[int, int, int, int]]:

@@ -6,7 +6,6 @@ The thresholds are measured crossovers. Either side of one gives the same result
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -144,19 +143,14 @@ def _max_pool(value: Value) -> Kernel | None:
     window = Window.over(value.inputs[0].tensor, **sliding)
     if any(window.before + window.after) or max(window.dilations) > 1 or not set(window.sizes) <= set(_SMALL_WINDOWS):
         return None
-    shifts: list[list[Any]] = [
-        [(..., slice(start, start + (length - 1) * stride + 1, stride), *rest) for start in range(size)]
-        for size, stride, length, rest in zip(
-            window.sizes, window.strides, value.shape[2:], [(slice(None),), ()], strict=True
-        )
-    ]
+    axes = list(zip((2, 3), window.sizes, window.strides, strict=True))
 
     def run(x: Tensor) -> Tensor:
-        for first, second, *others in shifts:
-            highest = torch.maximum(x[first], x[second])
+        for axis, size, stride in axes:
+            first, second, *others = x.unfold(axis, size, stride).unbind(-1)
+            x = torch.maximum(first, second)
             for other in others:
-                torch.maximum(highest, x[other], out=highest)
-            x = highest
+                torch.maximum(x, other, out=x)
         return x
 
     return run

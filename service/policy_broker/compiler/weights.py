@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import torch
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper
 
 from policy_broker.compiler.graph_limits import check_model_size
-from policy_broker.compiler.inline_weights import PLACE
+from policy_broker.compiler.inline_weights import to_array
 from policy_broker.compiler.model_files import ModelFiles
 from policy_broker.compiler.operators.dtypes import torch_dtype
 from policy_broker.inference.interface import ModelRefusedError
@@ -16,7 +16,7 @@ from policy_broker.inference.interface import ModelRefusedError
 class Weights:
     def __init__(self, files: ModelFiles, content: bytes) -> None:
         self._files = files
-        self._content = memoryview(content)
+        self._content = content
         self.total_bytes = 0
 
     def read(self, stored: TensorProto, name: str) -> torch.Tensor:
@@ -26,19 +26,17 @@ class Weights:
         size = math.prod(stored.dims) * dtype.itemsize
         self.total_bytes += size
         check_model_size(self.total_bytes)
-        place = {entry.key: entry.value for entry in stored.external_data}
         if stored.data_location == TensorProto.EXTERNAL:
-            content = memoryview(self._files.read_weights(place.get("location", ""), int(place.get("offset", 0)), size))
-        elif PLACE in place:
-            content = self._content[slice(*map(int, place[PLACE].split(":")))]
+            place = {entry.key: entry.value for entry in stored.external_data}
+            content = self._files.read_weights(place.get("location", ""), int(place.get("offset", 0)), size)
+            array = np.frombuffer(content, helper.tensor_dtype_to_np_dtype(stored.data_type)).reshape(stored.dims)
         else:
-            return checked_weight(torch.tensor(numpy_helper.to_array(stored)), name)
-        if len(content) != size:
-            raise ModelRefusedError(f"its weight {name!r} holds {len(content):,} bytes, and its shape needs {size:,}")
-        weight = torch.empty(tuple(stored.dims), dtype=dtype)
-        # NumPy releases the GIL while it copies.
-        weight.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(content, np.uint8)
-        return checked_weight(weight, name)
+            try:
+                array = to_array(stored, self._content)
+            except ValueError:
+                raise ModelRefusedError(f"its weight {name!r} does not fit its shape, {list(stored.dims)}") from None
+        # Torch releases the GIL while it copies.
+        return checked_weight(torch.tensor(array, dtype=dtype), name)
 
 
 def checked_weight(weight: torch.Tensor, name: str) -> torch.Tensor:
