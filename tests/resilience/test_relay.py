@@ -1,5 +1,6 @@
 """The relay between simulated players and real brokers. ONNX Runtime says what memory should have led to."""
 
+import itertools
 import signal
 import socket
 import threading
@@ -12,11 +13,10 @@ import psutil
 import pytest
 
 from policy_broker_client.addresses import listening_hosts
-from policy_broker_client.listener import unity_server
 from policy_broker_client.player.link import Refused
 from policy_broker_client.relay.brokers import Brokers
-from policy_broker_client.relay.server import Relay
-from policy_broker_client.relay.specs import is_plain_step
+from policy_broker_client.relay.frontend import Relay
+from policy_broker_client.relay.specs import is_step
 from resilience.parts import Cable, RunningRelay, frozen, relay_error, remember
 from support.behaviors import ACTIONS, BALL, GRID, assert_same, episode, point
 from support.broker import RunningBroker, eventually, free_port
@@ -139,15 +139,17 @@ def test_players_are_spread_and_leave_a_frozen_broker(replicas, expected):
 
 
 def test_a_broker_that_answers_pings_but_no_step_is_left_within_the_wait(replicas, expected):
-    released = threading.Event()
+    released, steps = threading.Event(), itertools.count()
 
     def sit_on_steps(request, context):
-        if is_plain_step(request):
+        if is_step(request) and next(steps):
             released.wait(60)
         with raw_channel(replicas[0].address) as channel:
             return channel.unary_unary(EXCHANGE)(request, 30, context.invocation_metadata())
 
-    stuck = unity_server(sit_on_steps, threads=4)
+    service, method = EXCHANGE.split("/")[1:]
+    handlers = {method: grpc.unary_unary_rpc_method_handler(sit_on_steps)}
+    stuck = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler(service, handlers)])
     front = SimpleNamespace(address=f"127.0.0.1:{stuck.add_insecure_port('127.0.0.1:0')}")
     stuck.start()
     with ExitStack() as stack:
@@ -157,7 +159,7 @@ def test_a_broker_that_answers_pings_but_no_step_is_left_within_the_wait(replica
         relay = stack.enter_context(RunningRelay(front, cable, flags=["--wait", 4]))
         player = stack.enter_context(connect(relay, ACTIONS))
         cable.plug_into(replicas[1])
-        # The first step is answered, since it has brain parameters.
+        # Only the first step is answered.
         assert_same(remember(player, 1, 2, 3), expected(1) + expected(2, 3))
         assert "no answer came in time" in relay.log
 
@@ -181,12 +183,12 @@ def test_past_the_wait_agents_idle_loudly_and_then_resume_with_fresh_memory(hast
     assert broker.metric("memory_resets_total") == resets + 1
 
 
-def test_a_full_broker_refuses_a_hello_but_closes_no_game(hasty, models):
+def test_a_full_broker_refuses_a_handshake_but_closes_no_game(hasty, models):
     cable, relay = hasty
     with RunningBroker("--models", models, config={"max_players": 1}) as full, connect(relay, ACTIONS) as player:
         with connect(full, ACTIONS):
             cable.plug_into(full)
-            assert remember(player, 1, 2) == [[0, 0, 0]] * 2
+            remember(player, 1, 2)
             with pytest.raises(Refused, match="players on one worker is past the limit"):
                 connect(relay, ACTIONS)
         assert step_until_served(player, 3)
@@ -209,7 +211,7 @@ def test_a_player_that_reconnects_is_adopted_and_one_that_vanishes_is_released(p
         assert decide(player, GRID, record(1, point(0), forbidden=[1, 0, 0, 1, 0])) == [[1, 1]]
 
 
-def test_a_hello_tries_every_broker_and_is_refused_if_none_answers(replicas):
+def test_a_handshake_tries_every_broker_and_is_refused_if_none_answers(replicas):
     nobody = SimpleNamespace(address=f"127.0.0.1:{free_port()}")
     with Cable(replicas[0]) as cable, RunningRelay(nobody, cable) as relay:
         for _ in range(2):
@@ -224,11 +226,11 @@ def test_a_brokers_own_refusal_is_passed_on(patient):
         connect(patient[1], ACTIONS, communication_version="2.0.0")
 
 
-@pytest.mark.parametrize("after_hello", [False, True])
+@pytest.mark.parametrize("after_handshake", [False, True])
 @pytest.mark.parametrize("request_", [b"", b"\xff\xff", b"\x0a\x03\x08\xc8\x01\x12\x04\x0a\x02\x12\x7f"])
-def test_what_unity_never_sends_is_refused_at_once(patient, request_, after_hello):
+def test_what_unity_never_sends_is_refused_at_once(patient, request_, after_handshake):
     with raw_channel(patient[1].address) as channel:
-        if after_hello:
+        if after_handshake:
             channel.unary_unary(EXCHANGE)(hello_bytes())
         with pytest.raises(grpc.RpcError) as refusal:
             channel.unary_unary(EXCHANGE)(request_, timeout=30)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policy_broker_client.relay.specs import Specs, is_plain_step
+from policy_broker_client.relay.specs import Specs, is_step
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityRLInitializationOutputProto
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
@@ -17,8 +17,9 @@ STEPS = st.dictionaries(st.text(max_size=5), st.sampled_from([0, 1, 20, 30, 4000
 
 
 @given(STEPS, BRAINS)
-def test_only_a_step_without_brain_parameters_passes_unread(records, brains):
-    assert is_plain_step(step_bytes(records, brains)) == (not brains)
+def test_a_step_is_known_by_its_first_bytes(records, brains):
+    assert is_step(step_bytes(records, brains))
+    assert not is_step(hello_bytes())
 
 
 @given(STEPS, st.lists(BRAINS, min_size=1, max_size=3))
@@ -26,7 +27,7 @@ def test_a_resumed_step_is_unchanged_but_for_every_brain_so_far(records, history
     specs, known = Specs(hello_bytes()), {}
     for brains in history:
         request = step_bytes(records, brains)
-        specs.learn(Rows.FromString(request).output.initialization)
+        specs.learn(request)
         known |= brains
     resumed = Rows.FromString(specs.with_brains(request)).output
     assert resumed.step == Rows.FromString(request).output.step

@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 from numpy.typing import ArrayLike, NDArray
 
 from policy_broker_client.connection import DEFAULT_ADDRESS, Endpoint
 from policy_broker_client.errors import UserError
+from policy_broker_client.serving.completion_queue import UnaryMethod
 from policy_broker_client.spec import ActionSpec, Shape
 from policy_broker_client.stubs.communicator_objects.training_analytics_pb2 import (
     TrainingBehaviorInitialized,
     TrainingEnvironmentInitialized,
 )
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
-from policy_broker_client.stubs.policy_broker.v1.broker_pb2_grpc import PolicyBrokerStub
 from policy_broker_client.wire.tensors import pack_tensors, unpack_tensors
 
 __all__ = [
@@ -28,9 +29,9 @@ __all__ = [
     "TrainingEnvironmentInitialized",
 ]
 
-Request = TypeVar("Request")
-Response = TypeVar("Response")
+Response = TypeVar("Response", bound=Message)
 
+_SERVICE = api.DESCRIPTOR.services_by_name["PolicyBroker"]
 _REMEDIES = {
     grpc.StatusCode.UNAVAILABLE: "Check that a broker runs there, and that both sides use TLS or neither does.",
     grpc.StatusCode.DEADLINE_EXCEEDED: "Raise `timeout`, or send fewer rows.",
@@ -78,7 +79,9 @@ class Client:
         endpoint = Endpoint(address, token, tls, ca_file, allow_plaintext_token)
         self._address, self._timeout, self._metadata = address, timeout, endpoint.metadata()
         self._channel = endpoint.open_channel()
-        self._stub = PolicyBrokerStub(self._channel)
+        self._methods = {
+            name: UnaryMethod(self._channel, f"/{_SERVICE.full_name}/{name}") for name in _SERVICE.methods_by_name
+        }
 
     def act(
         self,
@@ -92,7 +95,7 @@ class Client:
         further_outputs = [further_outputs] if isinstance(further_outputs, str) else further_outputs
         request = api.ActRequest(behavior=behavior, further_outputs=further_outputs, deterministic=deterministic)
         pack_tensors(inputs, request.inputs)
-        response = self._call(self._stub.Act, request)
+        response = self._call("Act", request.SerializeToString(), api.ActResponse)
         result = ActResult(unpack_tensors(response.outputs))
         result.model = response.model
         return result
@@ -102,12 +105,13 @@ class Client:
 
         A lone `--models` file serves any behavior, and is listed by its own name.
         """
-        response = self._call(self._stub.ListBehaviors, api.ListBehaviorsRequest())
+        response = self._call("ListBehaviors", b"", api.ListBehaviorsResponse)
         return {behavior.name: list(map(_model_spec, behavior.models)) for behavior in response.behaviors}
 
     def model(self, behavior: str) -> ModelSpec:
         """The model that `act` would use for this behavior now."""
-        response = self._call(self._stub.ListBehaviors, api.ListBehaviorsRequest(behavior=behavior))
+        request = api.ListBehaviorsRequest(behavior=behavior)
+        response = self._call("ListBehaviors", request.SerializeToString(), api.ListBehaviorsResponse)
         return _model_spec(response.behaviors[0].models[0])
 
     def report_training(
@@ -115,7 +119,8 @@ class Client:
         environment: TrainingEnvironmentInitialized | None = None,
         behaviors: Iterable[TrainingBehaviorInitialized] = (),
     ) -> None:
-        self._call(self._stub.ReportTraining, api.ReportTrainingRequest(environment=environment, behaviors=behaviors))
+        request = api.ReportTrainingRequest(environment=environment, behaviors=behaviors)
+        self._call("ReportTraining", request.SerializeToString(), api.ReportTrainingResponse)
 
     def close(self) -> None:
         self._channel.close()
@@ -126,9 +131,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
+    def _call(self, method: str, request: bytes, response: type[Response]) -> Response:
         try:
-            return method(request, timeout=self._timeout, metadata=self._metadata)
+            return response.FromString(self._methods[method](request, self._timeout, self._metadata))
+        except DecodeError:
+            raise BrokerError(f"{self._address} did not answer as a broker does.", grpc.StatusCode.INTERNAL) from None
         except grpc.RpcError as error:
             code = error.code()
             message = f"{code.name} from {self._address}: {error.details()}"

@@ -78,6 +78,7 @@ def open_channel(address: str, credentials: grpc.ChannelCredentials | None, opti
     """Each channel has a TCP connection of its own, because the broker takes a connection for one player."""
     # gRPC would send even loopback traffic to the proxy that http_proxy names.
     common = {"grpc.use_local_subchannel_pool": 1, "grpc.enable_http_proxy": int(not is_local(address))}
+    common["grpc.enable_channelz"] = 0  # nothing reads what it counts
     pairs = list({**common, **options}.items())
     return grpc.secure_channel(address, credentials, pairs) if credentials else grpc.insecure_channel(address, pairs)
 

@@ -33,7 +33,7 @@ def relay(
     """Run beside a game: carry its calls to a remote broker, and keep it playing when that broker fails."""
     wait_for_stop = catch_stop_signals()
     from policy_broker_client.relay.brokers import Brokers
-    from policy_broker_client.relay.server import Relay
+    from policy_broker_client.relay.frontend import Relay
 
     if not 0 <= wait <= LONGEST_WAIT_SECONDS:
         raise UserError(f"--wait takes 0 to {LONGEST_WAIT_SECONDS} seconds")

@@ -11,7 +11,8 @@ import grpc
 
 from policy_broker_client.connection import Endpoint, Metadata, open_channel
 from policy_broker_client.errors import UserError
-from policy_broker_client.listener import UNITY_SERVICE
+from policy_broker_client.serving.completion_queue import UnaryMethod
+from policy_broker_client.serving.listener import EXCHANGE
 from policy_broker_client.tokens import read_tokens
 from policy_broker_client.unreachable import why_unreachable
 from policy_broker_client.wire.limits import MAX_REPLY_BYTES
@@ -45,33 +46,23 @@ class BrokerFailure(Exception):
 
 class Connection:
     def __init__(self, address: str, credentials: grpc.ChannelCredentials | None, authorization: Metadata) -> None:
-        self.address = address
-        self._authorization = authorization
-        self._tls = credentials is not None
-        self._channel = open_channel(address, credentials, _CHANNEL_OPTIONS)
-        self._exchange: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
-            f"/{UNITY_SERVICE}/Exchange"
-        )
+        self._address, self._tls, self._authorization = address, credentials is not None, authorization
+        channel = open_channel(address, credentials, _CHANNEL_OPTIONS)
+        self._exchange = UnaryMethod(channel, EXCHANGE)
+        self.close = channel.close  # fails a call in flight
 
     def call(self, request: bytes, metadata: Metadata, timeout: float) -> bytes:
         try:
             return self._exchange(request, timeout, self._authorization + metadata)
         except grpc.RpcError as error:
-            raise BrokerFailure(f"{self.address}: {self._explain(error)}", error.code()) from None
+            cause = error.details() or error.code().name
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                cause = "no broker reachable: no answer came in time"
+            elif error.code() is grpc.StatusCode.UNAVAILABLE:
+                cause = why_unreachable(error, tls=self._tls) or f"no broker reachable: {cause}"
+            raise BrokerFailure(f"{self._address}: {cause}", error.code()) from None
         except ValueError:  # how gRPC says that another thread has closed the channel
-            raise BrokerFailure(f"{self.address}: the relay has hung up") from None
-
-    def close(self) -> None:
-        """Fails a call in flight."""
-        self._channel.close()
-
-    def _explain(self, error: grpc.RpcError) -> str:
-        details = error.details() or error.code().name
-        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-            return "no broker reachable: no answer came in time"
-        if error.code() is not grpc.StatusCode.UNAVAILABLE:
-            return details
-        return why_unreachable(error, tls=self._tls) or f"no broker reachable: {details}"
+            raise BrokerFailure(f"{self._address}: the relay has hung up") from None
 
 
 class Brokers:

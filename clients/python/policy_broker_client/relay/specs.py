@@ -1,58 +1,57 @@
 """What a relay must know of a player: enough to introduce it to another broker, and to idle its agents."""
 
 import re
+from contextlib import suppress
 
 from policy_broker_client.spec import ActionSpec
-from policy_broker_client.stubs.communicator_objects import unity_pb2
+from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityMessageProto, UnityOutputProto
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire import limits
 from policy_broker_client.wire.actions import ActionEncoder, idle_actions, step_reply
 from policy_broker_client.wire.field_count import count_fields
-from policy_broker_client.wire.handshake import STATUS_OK, parse_version, read_action_spec
-from policy_broker_client.wire.limits import enforce
+from policy_broker_client.wire.handshake import parse_version, read_action_spec
+from policy_broker_client.wire.limits import LimitError, enforce
 
-MAX_HELLO_BYTES = 2**16
-_BLANK_HELLO = unity_pb2.UnityMessageProto(
-    header=unity_pb2.HeaderProto(status=STATUS_OK),
-    unity_output=unity_pb2.UnityOutputProto(rl_initialization_output=unity_pb2.UnityRLInitializationOutputProto()),
-).SerializeToString()
+MAX_HANDSHAKE_BYTES = 2**16
+# Status 200, and a `unity_output` that holds an empty `rl_initialization_output`.
+_BLANK_HANDSHAKE = b"\x0a\x03\x08\xc8\x01\x12\x02\x12\x00"
 # Status 200, the start of `unity_output`, and the start of its `rl_output`, whose length is captured.
 _STEP_START = re.compile(rb"\x0a\x03\x08\xc8\x01\x12[\x80-\xff]{0,4}[\0-\x7f]\x0a([\x80-\xff]{0,4}[\0-\x7f])")
 
 
-def is_plain_step(request: bytes) -> bool:
-    """True if the request holds `rl_output` and nothing more, as nearly all do. Reads only its first bytes."""
-    start = _STEP_START.match(request)
-    if not start:
-        return False
-    length = 0
-    for byte in reversed(start[1]):
-        length = length << 7 | byte & 0x7F
-    return start.end() + length == len(request)
+def is_step(request: bytes) -> bool:
+    """True for every step as Unity writes it. Reads only the first bytes."""
+    return bool(_STEP_START.match(request))
 
 
 class Specs:
-    def __init__(self, hello: bytes | None) -> None:
-        """A player that reconnected in mid-run has no hello."""
-        self.hello = hello or _BLANK_HELLO
+    def __init__(self, handshake: bytes | None) -> None:
+        """A player that reconnected in mid-run has no handshake."""
+        self.handshake = handshake or _BLANK_HANDSHAKE
+        enforce("bytes in a handshake", len(self.handshake), MAX_HANDSHAKE_BYTES)
+        introduction = UnityMessageProto.FromString(self.handshake).unity_output.rl_initialization_output
+        self._communication = parse_version(introduction.communication_version)
         self._actions: dict[str, ActionSpec] = {}
-        self._communication = None
-        if hello:
-            enforce("bytes in a hello", len(hello), MAX_HELLO_BYTES)
-            introduction = unity_pb2.UnityMessageProto.FromString(hello).unity_output.rl_initialization_output
-            self._communication = parse_version(introduction.communication_version)
 
-    def learn(self, initialization: bytes) -> None:
-        for brain in unity_pb2.UnityRLInitializationOutputProto.FromString(initialization).brain_parameters:
-            key = brain.brain_name
-            enforce("characters in a behavior name", len(key), limits.MAX_BEHAVIOR_NAME_LENGTH)
-            known = len(self._actions) + (key not in self._actions)
-            enforce("behaviors in a player", known, limits.MAX_BEHAVIORS_PER_PLAYER)
-            self._actions[key] = read_action_spec(brain)
+    def learn(self, step: bytes) -> None:
+        """Keeps the brain parameters that follow the agents. It is for the broker to refuse those past a limit."""
+        start = _STEP_START.match(step)
+        end = start.end() + sum((byte & 0x7F) << 7 * index for index, byte in enumerate(start[1])) if start else 0
+        if end == len(step):
+            return
+        with suppress(LimitError):
+            count_fields(step[end:], UnityOutputProto if end else UnityMessageProto)
+            output = UnityOutputProto.FromString(step[end:]) if end else UnityMessageProto.FromString(step).unity_output
+            for brain in output.rl_initialization_output.brain_parameters:
+                key = brain.brain_name
+                has_room = key in self._actions or len(self._actions) < limits.MAX_BEHAVIORS_PER_PLAYER
+                if has_room and len(key) <= limits.MAX_BEHAVIOR_NAME_LENGTH:
+                    with suppress(LimitError):
+                        self._actions[key] = read_action_spec(brain)
 
     def with_brains(self, request: bytes) -> bytes:
         """Protobuf merges two messages that stand end to end, so the step itself is not parsed."""
-        addition = unity_pb2.UnityMessageProto()
+        addition = UnityMessageProto()
         for key, actions in self._actions.items():
             spec = addition.unity_output.rl_initialization_output.brain_parameters.add(brain_name=key).action_spec
             spec.num_continuous_actions, spec.num_discrete_actions = actions.continuous, len(actions.branches)
@@ -60,15 +59,18 @@ class Specs:
         return request + addition.SerializeToString()
 
     def idle_reply(self, request: bytes) -> bytes:
-        """A behavior of unknown actions is left out, and Unity gives its agents zeros."""
-        count_fields(request)
+        """Leaves out a behavior whose actions are unknown or would pass a limit. Unity gives its agents zeros."""
+        try:
+            count_fields(request)
+        except LimitError:
+            return step_reply()
         entries = []
-        size = 0
+        room = limits.MAX_REPLY_BYTES
         for behavior in Rows.FromString(request).output.step.behaviors:
             masks = [record.action_mask for record in behavior.agents.records if not record.done]
             if masks and (actions := self._actions.get(behavior.key)):
                 encoder = ActionEncoder(behavior.key, actions, self._communication)
-                size += encoder.size(len(masks))
-                enforce("bytes of actions in a reply", size, limits.MAX_REPLY_BYTES)
-                entries.append(encoder.encode(*idle_actions(actions, masks)))
+                if (size := encoder.size(len(masks))) <= room:
+                    room -= size
+                    entries.append(encoder.encode(*idle_actions(actions, masks)))
         return step_reply(entries)

@@ -27,10 +27,13 @@ try:
     _Receive, _ReceiveClose = _core.ReceiveMessageOperation, _core.ReceiveCloseOnServerOperation
     _SendMetadata, _SendMessage = _core.SendInitialMetadataOperation, _core.SendMessageOperation
     _SendStatus, _OK = _core.SendStatusFromServerOperation, _core.StatusCode.ok
+    _SendClose, _ReceiveMetadata = _core.SendCloseFromClientOperation, _core.ReceiveInitialMetadataOperation
+    _ReceiveStatus = _core.ReceiveStatusOnClientOperation
 except (ImportError, AttributeError) as missing:
     raise UserError(f"{_UNSUPPORTED}: {missing}") from missing
 
 _SENT, _WOKEN = object(), object()
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class Call:
@@ -140,3 +143,41 @@ class CompletionQueue:
             return False
         call.request = request
         return True
+
+
+class CallError(grpc.RpcError):
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(code, details)
+
+    def code(self) -> grpc.StatusCode:
+        return grpc.StatusCode(self.args[0])
+
+    def details(self) -> str:
+        return str(self.args[1])
+
+
+class UnaryMethod:
+    """The calling side: what `channel.unary_unary(method)` does, with less Python around it. Threads may share it."""
+
+    def __init__(self, channel: Any, method: str) -> None:
+        self._channel = channel  # closes when it is collected
+        self._method = method.encode()
+        try:
+            self._start = channel._channel.segregated_call
+            self._handle = channel._channel.get_registered_call_handle(self._method)
+        except AttributeError as missing:
+            raise UserError(f"{_UNSUPPORTED}: {missing}") from missing
+
+    def __call__(self, request: bytes, timeout: float | None, metadata: Iterable[tuple[str, str]]) -> bytes:
+        """Raises CallError, or ValueError if the channel is closed."""
+        message, status = _Receive(0), _ReceiveStatus(0)
+        send = _SendMetadata(metadata, 0), _SendMessage(request, 0), _SendClose(0)
+        batches = (((*send, _ReceiveMetadata(0), message, status), None),)
+        deadline = None if timeout is None else time() + timeout
+        self._start(0, self._method, None, deadline, metadata, None, batches, None, self._handle).next_event()
+        if status.code() != _OK:
+            raise CallError(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())
+        reply: bytes | None = message.message()
+        if reply is None:
+            raise CallError(grpc.StatusCode.INTERNAL, "the reply holds no message")
+        return reply
