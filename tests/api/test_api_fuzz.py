@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as npst
 from policy_broker_client.client import BrokerError
 from policy_broker_client.connection import Endpoint
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
-from policy_broker_client.wire.tensors import WIRE_TYPES, TensorError, pack_tensors, unpack_tensors
+from policy_broker_client.wire.tensors import WIRE_TYPES, TensorError, pack_tensors, serialize_tensors, unpack_tensors
 
 REFUSALS = {grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.RESOURCE_EXHAUSTED}
 SHAPES = {"obs_0": (2,), "obs_1": (1, 2, 2), "action_masks": (2,), "recurrent_in": (2,)}
@@ -32,6 +32,14 @@ def test_an_array_survives_the_wire(array, transposed):
     np.testing.assert_array_equal(found, array, strict=True)
     assert found.flags.writeable
     assert found.flags.aligned
+
+
+@given(st.dictionaries(names, arrays | arrays.map(np.transpose) | st.just(np.ones(5000, np.float16)), max_size=3))
+def test_the_quick_serializer_writes_what_protobuf_would(inputs):
+    request = api.ActRequest(behavior="Echo")
+    quick = serialize_tensors(request.SerializeToString(), request.INPUTS_FIELD_NUMBER, inputs)
+    pack_tensors(inputs, request.inputs)
+    assert api.ActRequest.FromString(quick) == request
 
 
 @given(tensors)

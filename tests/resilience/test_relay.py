@@ -3,6 +3,8 @@
 import itertools
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,12 +17,13 @@ import pytest
 from policy_broker_client.addresses import listening_hosts
 from policy_broker_client.player.link import Refused
 from policy_broker_client.relay.brokers import Brokers
-from policy_broker_client.relay.frontend import Relay
+from policy_broker_client.relay.frontend import MAX_WAITING_CALLS, Relay
 from policy_broker_client.relay.specs import is_step
+from policy_broker_client.serving import presence
 from resilience.parts import Cable, RunningRelay, frozen, relay_error, remember
 from support.behaviors import ACTIONS, BALL, GRID, assert_same, episode, point
-from support.broker import RunningBroker, eventually, free_port
-from support.playing import EXCHANGE, connect, decide, hello_bytes, raw_channel, record
+from support.broker import RunningBroker, environment, eventually, free_port
+from support.playing import EXCHANGE, connect, decide, hello_bytes, raw_channel, record, step_bytes
 
 
 @pytest.fixture(scope="module")
@@ -260,6 +263,59 @@ def test_sigterm_answers_a_held_call_and_says_goodbye(replicas):
         eventually(lambda: replicas[1].metric("players_left_total", reason="goodbye") == goodbyes + 1)
         held.vanish()
         paused.vanish()
+
+
+def test_a_held_step_and_a_goodbye_to_a_frozen_broker_delay_no_other_player(replicas, expected):
+    first, second = replicas
+    with Cable(first) as cable, RunningRelay(cable, flags=["--wait", 600]) as relay, ThreadPoolExecutor() as pool:
+        held, leaving = connect(relay, ACTIONS), connect(relay, ACTIONS)
+        cable.broker = second
+        with connect(relay, ACTIONS) as player:
+            cable.broker = None
+            with frozen(first.process.pid):
+                step = pool.submit(remember, held, 1)
+                leaving.close()
+                assert_same(remember(player, *range(20)), expected(*range(20)))
+                assert not step.done()
+            cable.broker = first
+            assert_same(step.result(), expected(1))
+        held.close()
+
+
+def test_calls_that_wait_behind_a_held_one_are_bounded(patient):
+    cable, relay = patient
+    with raw_channel(relay.address) as channel:
+        exchange = channel.unary_unary(EXCHANGE)
+        exchange(hello_bytes())
+        cable.plug_into(None)
+        calls = [exchange.future(step_bytes({}), 30) for _ in range(MAX_WAITING_CALLS + 2)]
+        eventually(lambda: any(call.done() and call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED for call in calls))
+
+
+def test_a_scan_that_misses_a_live_player_costs_no_memory(replicas, expected, monkeypatch):
+    scans, open_peers = [], presence.open_peers
+    monkeypatch.setattr(presence, "SUSPECT_SECONDS", 0)
+    monkeypatch.setattr(presence, "open_peers", lambda: scans.append(1) or (open_peers() if scans[1:] else set()))
+    with (
+        Relay(Brokers([replicas[0].address]), wait=5).serving(0) as port,
+        connect(SimpleNamespace(address=f"localhost:{port}"), ACTIONS) as player,
+    ):
+        actions = remember(player, 1)
+        eventually(lambda: len(scans) > 1)
+        assert_same(actions + remember(player, 2), expected(1, 2))
+
+
+def test_the_process_ends_if_its_event_loop_dies():
+    port = free_port()
+    program = (
+        "from policy_broker_client import cli; from policy_broker_client.relay.frontend import Relay;"
+        "Relay._tick = lambda self, calls: 1 / 0; cli.main()"
+    )
+    command = [sys.executable, "-c", program, "relay", "--port=0", f"--to=127.0.0.1:{port}"]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert "ZeroDivisionError" in result.stderr
+    assert "event loop has failed" in result.stderr
 
 
 def test_mistakes_get_one_line(tmp_path):

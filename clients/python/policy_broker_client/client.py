@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,7 +19,7 @@ from policy_broker_client.stubs.communicator_objects.training_analytics_pb2 impo
     TrainingEnvironmentInitialized,
 )
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
-from policy_broker_client.wire.tensors import pack_tensors, unpack_tensors
+from policy_broker_client.wire.tensors import serialize_tensors, unpack_tensors
 
 __all__ = [
     "ActResult",
@@ -32,6 +33,7 @@ __all__ = [
 Response = TypeVar("Response", bound=Message)
 
 _SERVICE = api.DESCRIPTOR.services_by_name["PolicyBroker"]
+_INPUTS = api.ActRequest.INPUTS_FIELD_NUMBER
 _REMEDIES = {
     grpc.StatusCode.UNAVAILABLE: "Check that a broker runs there, and that both sides use TLS or neither does.",
     grpc.StatusCode.DEADLINE_EXCEEDED: "Raise `timeout`, or send fewer rows.",
@@ -92,10 +94,9 @@ class Client:
         deterministic: bool | None = None,
     ) -> ActResult:
         """Inputs go by canonical name, one row an agent. Pass `recurrent_out` back as `recurrent_in`."""
-        further_outputs = [further_outputs] if isinstance(further_outputs, str) else further_outputs
-        request = api.ActRequest(behavior=behavior, further_outputs=further_outputs, deterministic=deterministic)
-        pack_tensors(inputs, request.inputs)
-        response = self._call("Act", request.SerializeToString(), api.ActResponse)
+        names = (further_outputs,) if isinstance(further_outputs, str) else tuple(further_outputs or ())
+        request = serialize_tensors(_act_options(behavior, names, deterministic), _INPUTS, inputs)
+        response = self._call("Act", request, api.ActResponse)
         result = ActResult(unpack_tensors(response.outputs))
         result.model = response.model
         return result
@@ -140,6 +141,12 @@ class Client:
             code = error.code()
             message = f"{code.name} from {self._address}: {error.details()}"
             raise BrokerError(f"{message}. {_REMEDIES[code]}" if code in _REMEDIES else message, code) from None
+
+
+@lru_cache(maxsize=256)
+def _act_options(behavior: str, further_outputs: tuple[str, ...], deterministic: bool | None) -> bytes:
+    request = api.ActRequest(behavior=behavior, further_outputs=further_outputs, deterministic=deterministic)
+    return request.SerializeToString()
 
 
 def _model_spec(model: api.Model) -> ModelSpec:

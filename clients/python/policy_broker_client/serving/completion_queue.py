@@ -164,7 +164,6 @@ class UnaryMethod:
         self._method = method.encode()
         try:
             self._start = channel._channel.segregated_call
-            self._handle = channel._channel.get_registered_call_handle(self._method)
         except AttributeError as missing:
             raise UserError(f"{_UNSUPPORTED}: {missing}") from missing
 
@@ -174,7 +173,7 @@ class UnaryMethod:
         send = _SendMetadata(metadata, 0), _SendMessage(request, 0), _SendClose(0)
         batches = (((*send, _ReceiveMetadata(0), message, status), None),)
         deadline = None if timeout is None else time() + timeout
-        self._start(0, self._method, None, deadline, metadata, None, batches, None, self._handle).next_event()
+        self._start(0, self._method, None, deadline, metadata, None, batches).next_event()
         if status.code() != _OK:
             raise CallError(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())
         reply: bytes | None = message.message()

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from google.protobuf.internal.containers import MessageMap
@@ -9,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from policy_broker_client.errors import UserError
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
+from policy_broker_client.wire.actions import _field, _field_head
 
 Array = NDArray[np.generic]
 
@@ -30,34 +33,54 @@ class TensorError(UserError):
 
 def pack_tensors(arrays: Mapping[str, ArrayLike], into: "MessageMap[str, api.Tensor]") -> None:
     for name, values in arrays.items():
-        try:
-            array = np.asarray(values)
-            if array.dtype not in WIRE_TYPES:
-                array = array.astype(np.float64, casting="safe")
-        except (TypeError, ValueError) as error:
-            raise TensorError(f"{name!r} is not a rectangular array of real numbers: {error}") from error
-        tensor = into[name]
-        tensor.dtype = WIRE_TYPES[array.dtype]
+        array, tensor = _as_array(name, values), into[name]
+        tensor.dtype, tensor.data = WIRE_TYPES[array.dtype], array.tobytes()
         tensor.shape.extend(array.shape)
-        tensor.data = array.tobytes()
+
+
+def serialize_tensors(message: bytes, field: int, arrays: Mapping[str, ArrayLike]) -> bytes:
+    """Adds a map of tensors to a serialized message. Copies each array once, where protobuf would four times."""
+    parts: list[Any] = [message]
+    for name, values in arrays.items():
+        array = _as_array(name, values)
+        parts += _entry_head(field, name, array.dtype, array.shape), array
+    return b"".join(parts)
+
+
+def _as_array(name: str, values: ArrayLike) -> Array:
+    try:
+        array = np.asarray(values, order="C")
+        return array if array.dtype in WIRE_TYPES else array.astype(np.float64, casting="safe")
+    except (TypeError, ValueError) as error:
+        raise TensorError(f"{name!r} is not a rectangular array of real numbers: {error}") from error
+
+
+@lru_cache(maxsize=1024)
+def _entry_head(field: int, name: str, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> bytes:
+    """A map's entry up to the tensor's data, which is its last field."""
+    size = math.prod(shape) * dtype.itemsize
+    tensor = api.Tensor(dtype=WIRE_TYPES[dtype], shape=shape).SerializeToString() + _field_head(3, size)
+    entry = _field(1, str.encode(name)) + _field_head(2, len(tensor) + size) + tensor
+    return _field_head(field, len(entry) + size) + entry
 
 
 def unpack_tensors(tensors: Mapping[str, api.Tensor]) -> dict[str, Array]:
     """The arrays are writable, as Torch demands."""
-    return {name: _unpack(name, tensor) for name, tensor in tensors.items()}
+    return {name: _unpack(name, tensors[name]) for name in tensors}
 
 
 def _unpack(name: str, tensor: api.Tensor) -> Array:
-    dtype = DTYPES.get(tensor.dtype)
+    wire_type, axes, data = tensor.dtype, tensor.shape, tensor.data
+    dtype = DTYPES.get(wire_type)
     if dtype is None:
-        raise TensorError(f"{name!r} has the unknown data type {tensor.dtype}.")
-    if len(tensor.shape) > MAX_RANK:
-        raise TensorError(f"{name!r} has {len(tensor.shape)} axes; the limit is {MAX_RANK}.")
-    shape, data = tensor.shape[:], tensor.data
+        raise TensorError(f"{name!r} has the unknown data type {wire_type}.")
+    if len(axes) > MAX_RANK:
+        raise TensorError(f"{name!r} has {len(axes)} axes; the limit is {MAX_RANK}.")
+    shape = axes[:]
     if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data):
         raise TensorError(f"{name!r} has {len(data)} bytes, which do not make a {dtype} tensor of shape {shape}.")
     try:
-        if tensor.dtype == api.DATA_TYPE_BOOL:
+        if wire_type == api.DATA_TYPE_BOOL:
             return np.frombuffer(data, np.uint8).astype(np.bool_).reshape(shape)  # numpy's own must be 0 or 1.
         return np.ndarray(shape, dtype, bytearray(data))
     except ValueError as error:  # An empty tensor can still claim more than numpy can address.
