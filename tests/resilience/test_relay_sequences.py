@@ -1,5 +1,6 @@
 """Wherever a relayed player lands, it gets no stale reply and no stale memory. The workers follow wire/relayed.py."""
 
+import itertools
 import json
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -61,12 +62,15 @@ FATES = st.tuples(st.integers(0, 1), st.sampled_from([OK, OK, REQUEST_LOST, REPL
 @given(st.lists(FATES, max_size=25), st.sampled_from([0, 60]))
 # One worker answers a step, the other refuses it, and the next step goes to the first.
 @example([(0, REPLY_LOST), (1, OK), (1, OK), (1, PAST_LIMIT), (0, OK)], 60)
+# One worker answers a step, and after the outage that follows the next step goes to it again.
+@example([(0, REPLY_LOST), (1, OK), (0, OK)], 0)
 def test_a_reply_is_for_its_own_step_and_its_memory_has_missed_none(fates, wait):
     workers, specs = Workers([(0, OK), *fates]), Specs(hello_bytes())
     player = uplink.Uplink(1, specs, workers, wait)
     player.handshake(hello_bytes())
     with patch.object(uplink, "_LONGEST_PAUSE_SECONDS", 0):
-        for step in range(len(fates) + 2):
+        steps = itertools.count()
+        for step in itertools.islice(steps, len(fates) + 2):
             request = step_bytes({}, side_channel=b"%d" % step)
             reply = player.step(request)
             if is_served := reply != specs.idle_reply(request):
@@ -75,4 +79,5 @@ def test_a_reply_is_for_its_own_step_and_its_memory_has_missed_none(fates, wait)
                 assert set(range(memory[0], step)) - set(memory) <= workers.refused
             elif player._search:
                 player._search.join()
+                next(steps)  # as if a step had idled during the search
     assert is_served
