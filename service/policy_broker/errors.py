@@ -19,3 +19,15 @@ class UnknownSessionError(RefusalError):
 
 class UnknownBehaviorError(RefusalError):
     pass
+
+
+class PoolingProxyError(RefusalError):
+    """Something between the games and the broker does not give each game one connection of its own."""
+
+
+class UnauthenticatedError(RefusalError):
+    pass
+
+
+class UnusableOutputError(RefusalError):
+    """The request was sound and the model failed it."""

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as npst
 from policy_broker_client.client import BrokerError
 from policy_broker_client.connection import Endpoint
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
-from policy_broker_client.wire.tensors import WIRE_TYPES, TensorError, pack_tensors, serialize_tensors, unpack_tensors
+from policy_broker_client.wire.tensors import WIRE_TYPES, TensorError, serialize_tensors, unpack_tensors
 
 REFUSALS = {grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.RESOURCE_EXHAUSTED}
 SHAPES = {"obs_0": (2,), "obs_1": (1, 2, 2), "action_masks": (2,), "recurrent_in": (2,)}
@@ -24,11 +24,18 @@ tensors = st.builds(
 )
 
 
+def pack_tensors(arrays, into):
+    """Protobuf's own way, as the oracle."""
+    for name, given in arrays.items():
+        array = given if given.dtype in WIRE_TYPES else given.astype(np.float64)
+        into[name].CopyFrom(api.Tensor(dtype=WIRE_TYPES[array.dtype], shape=array.shape, data=array.tobytes()))
+
+
 @given(arrays, st.booleans())
 def test_an_array_survives_the_wire(array, transposed):
     array, request = array.T if transposed else array, api.ActRequest()
-    pack_tensors({"x": array}, request.inputs)
-    found = unpack_tensors(api.ActRequest.FromString(request.SerializeToString()).inputs)["x"]
+    sent = serialize_tensors(b"", request.INPUTS_FIELD_NUMBER, {"x": array})
+    found = unpack_tensors(api.ActRequest.FromString(sent).inputs)["x"]
     np.testing.assert_array_equal(found, array, strict=True)
     assert found.flags.writeable
     assert found.flags.aligned

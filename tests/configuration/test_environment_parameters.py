@@ -47,7 +47,7 @@ def read(**settings):
 
 
 def problems(parameters):
-    return "\n".join(parameters.status()["environment_problems"])
+    return "\n".join(parameters.status()["problems"])
 
 
 def received(parameters, seed=0, player=1):
@@ -76,7 +76,7 @@ def test_a_run_that_finishes_while_served_gives_its_lesson_to_later_games(tmp_pa
         assert re.search(r"grip +0.25 +the run 'kart', lesson 2 of 2 *\n *laps +5.0 +the settings", shown)
         assert broker.status()["events"][-1]["num_environment_parameters"] == 2
         (run / "configuration.yaml").write_text("environment_parameters: [")
-        eventually(lambda: "line 1" in str(broker.status()["environment_problems"]))
+        eventually(lambda: "line 1" in str(broker.status()["problems"]))
         shown = run_cli("status", "--metrics-port", broker.metrics_port).stdout
         assert "! Games get no environment parameters from the run 'kart': configuration.yaml, line 1" in shown
 
@@ -92,7 +92,7 @@ def test_any_part_of_a_run_brings_its_parameters(tmp_path, part):
 def test_a_folder_that_merely_lies_beside_a_configuration_is_no_run(tmp_path):
     (tmp_path / "configuration.yaml").write_text(LESSONS)
     (tmp_path / "models").mkdir()
-    assert read(models=tmp_path / "models").status() == {"environment_parameters": [], "environment_problems": []}
+    assert read(models=tmp_path / "models").status() == {"environment_parameters": [], "problems": []}
 
 
 def test_a_deleted_run_keeps_its_parameters(tmp_path):

@@ -143,7 +143,7 @@ def test_the_manual_lists_exactly_the_metrics_and_labels(broker, manual):
     rows = re.findall(r"^\| `(\w+)` \| (counter|gauge|summary|histogram) \|(.*?)\|", manual, re.MULTILINE)
     documented = {f"policy_broker_{name}": (kind, names_in(labels)) for name, kind, labels in rows}
     # A metric that nothing has counted yet shows no labels.
-    declared = {metric._name: set(metric._labelnames) for metric in Metrics().registry._collector_to_names}
+    declared = {family.name: set(family.label_names) for family in Metrics().families}
     exported = {}
     for family in text_string_to_metric_families(broker.get("/metrics")[1]):
         labels = {label for sample in family.samples for label in sample.labels} - {"le"}

@@ -184,4 +184,4 @@ def test_pngs_split_where_they_were_joined(choices, most):
 def test_a_damaged_side_channel_never_costs_the_frames_before_it(data):
     metrics = Metrics()
     export_statistics(side_channels.statistic_frame(side_channels.Statistic("first frame", 1.5)) + data, metrics)
-    assert metrics.registry.get_sample_value("policy_broker_game_statistic_last", {"key": "first frame"}) == 1.5
+    assert metrics.last_statistics.labels("first frame").value == 1.5

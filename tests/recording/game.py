@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from policy_broker.broker import Broker
-from policy_broker.compiler.loading import load_model, prepare_torch
-from policy_broker.config.settings import Settings
 from policy_broker.recording.recorder import FolderRecorder
 from policy_broker.telemetry.metrics import Metrics
 from support.broker import eventually
@@ -130,15 +127,13 @@ class RecordingCore(Core):
     def __init__(self, models, folder, **settings):
         metrics = Metrics()
         self.recorder = FolderRecorder(folder, metrics)
-        self.broker = Broker(Settings(models=models, seed=0, **settings), metrics, self.recorder)
-        self.broker.start(load_model, prepare_torch("cpu"))
-        self._peers = itertools.count()
+        super().__init__(models, metrics, self.recorder, **{"deterministic": False} | settings)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.broker.roster.close()
+        self.broker.registry.close()
         self.recorder.close()
 
     def flush(self):

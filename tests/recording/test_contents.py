@@ -7,13 +7,13 @@ import numpy as np
 import psutil
 import pytest
 
-from policy_broker.sessions.conversation import Call
 from policy_broker_client.player.observations import png_image
 from policy_broker_client.recordings import Recording, RecordingError
 from policy_broker_client.recordings.to_minari import write_minari
 from policy_broker_client.spec import ActionSpec
 from recording.game import Game, RecordingCore, found, in_order, played
 from support.behaviors import ACTIONS, BALL, GRID, point, write_ball
+from support.core import Call
 from support.graphs import mlp
 from support.playing import record, step_bytes
 
@@ -25,7 +25,7 @@ def read(core, folder, behavior="Ball"):
 
 def write_ball_with_extras(path):
     """Its further outputs are simple functions of the observation."""
-    graph = mlp(((4,),), continuous=2)
+    graph = mlp(((4,),), continuous=2, seed=1)
     for name, start, end in (("log_prob", 0, 1), ("value_estimate", 1, 2), ("act", 2, 4)):
         graph.output(name, graph.Slice("obs_0", axes=[1], starts=[start], ends=[end]))
     graph.save(path)
@@ -62,7 +62,7 @@ def test_each_step_names_its_model_and_has_its_extras_across_a_swap(tmp_path, fo
     write_ball(tmp_path / "Ball.onnx")
     with RecordingCore(tmp_path, folder) as core:
         game = Game(core.join(BALL, ACTIONS[BALL]).decide, agents=8).play(10)
-        (old,) = [model.name for model in core.broker.behaviors()["Ball"]]
+        (old,) = [model.name for model in core.broker.catalog.behaviors()["Ball"]]
         write_ball_with_extras(tmp_path / "Ball.onnx")
         core.notice_files()
         game.play(20)
@@ -159,7 +159,7 @@ def test_churn_leaves_no_file_open_and_makes_no_new_ones(core, folder):
         player = core.join(BALL, ACTIONS[BALL])
         player.decide(record(0, point(0)))
         player.decide(record(0, point(1)))
-        core.broker.roster.leave(player.peer, "goodbye")
+        core.broker.registry.leave(player.peer, "goodbye")
     assert len(read(core, folder)) == 200
     assert len(list(folder.iterdir())) == 1
     assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(folder))]

@@ -116,5 +116,5 @@ def test_a_git_lfs_pointer_is_recognised(models):
 def test_a_runs_unreadable_configuration_is_logged_once(run, caplog):
     write_ball(run / "Ball.onnx")
     (run / "configuration.yaml").write_text("a: [")
-    assert len(Core(run).broker.behaviors()) == 2
+    assert len(Core(run).broker.catalog.behaviors()) == 2
     assert caplog.messages.count("run_configuration_unreadable") == 1

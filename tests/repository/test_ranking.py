@@ -10,7 +10,7 @@ import zlib
 import pytest
 
 from policy_broker.repository.discovery import discover
-from policy_broker.telemetry.training_events import behavior_event
+from policy_broker.sessions.initialized_events import behavior_event
 from support.behaviors import ACTIONS, BALL, assert_same, episode, point, write_ball
 from support.broker import RunningBroker, eventually
 from support.playing import connect, decide, record

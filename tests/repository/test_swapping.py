@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -15,7 +13,7 @@ from policy_broker.telemetry.metrics import RETIRED_MODELS_KEPT
 from support.behaviors import ACTIONS, BALL, MEMORY, assert_same, episode, point, write_ball, write_memory
 from support.broker import RunningBroker, eventually
 from support.core import Core
-from support.playing import connect, decide, record
+from support.playing import actions_in, connect, decide, record
 
 A, B = point(0), point(1)
 
@@ -42,7 +40,7 @@ def publish(source, target):
 
 
 def current_model(core):
-    (models,) = core.broker.behaviors().values()
+    (models,) = core.broker.catalog.behaviors().values()
     return weakref.ref(models[0].model)
 
 
@@ -56,12 +54,12 @@ def test_each_agent_moves_at_its_own_episode_boundary_and_the_old_model_is_freed
     core.notice_files()
     actions = player.decide(record(0, B, done=True, reward=1), record(0, B), record(1, B))
     assert_same(actions, [episode(new, B)[0], episode(old, A, B)[1]])
-    core.broker.roster.tidy()
+    core.sweep()
     assert old_model() is not None
     player.decide(record(0, B, done=True, reward=5), record(1, B, done=True, reward=2))
-    core.broker.roster.tidy()
+    core.sweep()
     assert old_model() is None
-    returns = [s.value for f in core.broker.collect() for s in f.samples if s.name.endswith("episode_return_sum")]
+    returns = [s.value for f in core.collect() for s in f.samples if s.name.endswith("episode_return_sum")]
     assert returns == [3, 5]
     assert core.metric("memory_resets_total") == core.metric("fallback_actions_total") == 0
 
@@ -74,7 +72,7 @@ def test_an_endless_episode_moves_after_the_grace_period_with_fresh_memory(serve
     player.decide(record(0, A))
     publish(new, served / "Memory.onnx")
     core.notice_files()
-    core.broker.roster.tidy()
+    core.sweep()
     assert_same(player.decide(record(0, B)), episode(new, B))
     player.decide(record(0, B, done=True))
     assert core.metric("memory_resets_total", reason="model_changed") == 1
@@ -88,7 +86,7 @@ def test_touching_a_file_keeps_every_memory(served, versions):
     actions = player.decide(record(0, A))
     os.utime(served / "Memory.onnx", (1, 1))
     core.notice_files()
-    core.broker.roster.tidy()
+    core.sweep()
     assert_same(actions + player.decide(record(0, B)), episode(versions[0], A, B))
 
 
@@ -138,7 +136,7 @@ def test_a_model_for_another_build_serves_that_build_and_displaces_nothing(serve
     before = player.decide(record(0, A))
     write_ball(served / "Ball.onnx", size=5)
     core.notice_files()
-    core.broker.roster.tidy()
+    core.sweep()
     assert player.decide(record(0, A, done=True), record(0, A)) == before
     (why,) = player.status()["rejected_models"].values()
     assert "obs_0" in why
@@ -199,7 +197,7 @@ def test_a_file_in_another_format_is_explained_to_its_behavior(served):
     player.decide(record(0, A))
     assert ".onnx" in player.status()["fallbacks"]["no_model"]["detail"]
     assert "Ball.nn cannot be served" in player.status()["fallbacks"]["no_model"]["detail"]
-    assert list(core.broker.behaviors()) == ["Memory"]
+    assert list(core.broker.catalog.behaviors()) == ["Memory"]
 
 
 def test_a_hundred_swaps_under_sixteen_busy_recurrent_players(served, tmp_path):
@@ -208,35 +206,32 @@ def test_a_hundred_swaps_under_sixteen_busy_recurrent_players(served, tmp_path):
         write_memory(path, seed)
     expected = np.array([episode(path, A, B, A) for path in files])
     publish(files[0], served / "Memory.onnx")
-    core, finished, models = Core(served), threading.Event(), []
-
-    def play(player):
-        """Returns the models that it met. Each episode must be one model's from start to end."""
-        met = set()
-        while not finished.wait(0.005):
-            actions = player.decide(record(0, A, done=True), record(0, A))
-            actions += player.decide(record(0, B)) + player.decide(record(0, A))
-            (model,) = np.flatnonzero(np.isclose(expected, actions, atol=1e-4).all(axis=(1, 2)))
-            met.add(model)
+    core, models, met = Core(served), [], set()
+    players = [core.join(MEMORY, ACTIONS[MEMORY]) for _ in range(16)]
+    steps = [record(0, A, done=True), record(0, A)], [record(0, B)], [record(0, A)]
+    actions = [[] for _ in players]
+    for swap, path in enumerate(files[1:]):
+        # Each player is at another point of its episode, which must be one model's from start to end.
+        playing = range(min(swap + 1, len(players)))
+        replies = core.exchange([players[index].call_for(*steps[len(actions[index])]) for index in playing])
+        for index, reply in zip(playing, replies, strict=True):
+            actions[index] += actions_in(reply, MEMORY)
+            if len(actions[index]) == len(steps):
+                (model,) = np.flatnonzero(np.isclose(expected, actions[index], atol=1e-4).all(axis=(1, 2)))
+                met.add(model)
+                actions[index] = []
+        models.append(current_model(core))
+        publish(path, served / "Memory.onnx")
+        core.notice_files()
+        core.sweep()
+    assert len(met) > 90
+    for player in players:
         player.decide(record(0, A, done=True))
-        return met
-
-    with ThreadPoolExecutor(16) as pool:
-        playing = [pool.submit(play, core.join(MEMORY, ACTIONS[MEMORY])) for _ in range(16)]
-        try:
-            for path in files[1:]:
-                models.append(current_model(core))
-                publish(path, served / "Memory.onnx")
-                core.notice_files()
-                core.broker.roster.tidy()
-        finally:
-            finished.set()
-    assert len(set().union(*(each.result() for each in playing))) > 50
-    core.broker.roster.tidy()
+    core.sweep()
     core.notice_files()
     assert [model() for model in models] == [None] * 100
     assert core.metric("fallback_actions_total") == core.metric("memory_resets_total") == 0
-    batch_sizes = next(family for family in core.broker.collect() if family.name == "policy_broker_batch_size")
+    batch_sizes = next(family for family in core.collect() if family.name == "policy_broker_batch_size")
     assert len({sample.labels["model"] for sample in batch_sizes.samples}) == RETIRED_MODELS_KEPT + 1
 
 
@@ -298,7 +293,7 @@ def test_a_file_that_is_replaced_during_a_load_is_not_served_but_read_again(serv
     shutil.copytree(old, served, dirs_exist_ok=True)
     monkeypatch.setattr(ModelFiles, "read_weights", read_then_replace)
     core = Core(served)
-    assert not core.broker.behaviors()
+    assert not core.broker.catalog.behaviors()
     assert "changed while it was being read" in core.broker.status()["refused_models"][0]["reason"]
     core.notice_files()
     weights = versions[replaced.endswith(".data")]
@@ -316,7 +311,7 @@ def test_a_file_that_cannot_be_read_for_a_while_is_tried_again(served, monkeypat
         core.notice_files()
     assert "Another process" in core.broker.status()["refused_models"][0]["reason"]
     core.notice_files()
-    assert (list(core.broker.behaviors()), core.metric("model_loads_total", result="failed")) == (["Ball"], 1)
+    assert (list(core.broker.catalog.behaviors()), core.metric("model_loads_total", result="failed")) == (["Ball"], 1)
 
 
 @pytest.mark.parametrize("location", [b"a\0b.data", b"a\xffb.data"])
@@ -328,5 +323,5 @@ def test_a_side_file_with_an_impossible_name_stops_no_other_model(tmp_path, loca
     core = Core(tmp_path)
     write_ball(tmp_path / "Ball.onnx")
     core.notice_files()
-    assert list(core.broker.behaviors()) == ["Ball"]
+    assert list(core.broker.catalog.behaviors()) == ["Ball"]
     assert [each["file"] for each in core.broker.status()["refused_models"]] == ["Bad.onnx"]

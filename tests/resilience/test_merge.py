@@ -2,12 +2,13 @@ from prometheus_client import generate_latest
 
 from policy_broker.telemetry.events import RECENT_DEPARTURES, RECENT_EVENTS_OF_A_KIND
 from policy_broker.telemetry.merge import MergedMetrics, merge_status
-from policy_broker.telemetry.metrics import MAX_SERIES_PER_METRIC, Metrics
+from policy_broker.telemetry.metrics import Metrics
+from policy_broker.telemetry.series import MAX_SERIES_PER_METRIC
 
 
 def report(merged, **workers):
     for name, metrics in workers.items():
-        merged.update(name, metrics.registry.collect())
+        merged.update(name, metrics.collect())
 
 
 def values(merged, name):
@@ -20,11 +21,11 @@ def test_two_workers_read_as_one_that_did_the_work_of_both():
     for metrics, amount in (one, 1), (two, 64), (both, 1), (both, 64):
         metrics.decisions.labels("Ball", "m@1").inc(amount)
         metrics.decisions.labels(f"Only{amount}", "m@1").inc()
-        metrics.episode_return.labels("Ball", "m@1").observe(-amount)
+        metrics.episode_return.labels("Ball", "0", "m@1").observe(-amount)
         metrics.run_observer("m@1")(amount, 0.25)
-        metrics.players.inc(amount)
+        metrics.players.set(metrics.players.value + amount)
     report(merged, one=one, two=two)
-    assert generate_latest(merged) == generate_latest(both.registry)
+    assert generate_latest(merged) == generate_latest(both)
 
 
 def test_a_dead_worker_leaves_its_counts_and_takes_its_players():

@@ -191,13 +191,13 @@ def test_a_full_broker_refuses_a_handshake_but_closes_no_game(hasty, models):
     with RunningBroker("--models", models, config={"max_players": 1}) as full, connect(relay, ACTIONS) as player:
         with connect(full, ACTIONS):
             cable.plug_into(full)
-            remember(player, 1, 2)
+            assert all(any(action) for action in remember(player, 1, 2))
             with pytest.raises(Refused, match="players on one worker is past the limit"):
                 connect(relay, ACTIONS)
         assert step_until_served(player, 3)
 
 
-def test_a_player_that_reconnects_is_adopted_and_one_that_vanishes_is_released(patient, replicas, expected):
+def test_a_player_that_reconnects_is_served_and_one_that_vanishes_is_released(patient, replicas, expected):
     (cable, relay), (first, second) = patient, replicas
     with connect(relay, ACTIONS) as player:
         remember(player, 1)

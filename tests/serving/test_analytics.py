@@ -7,14 +7,13 @@ import pytest
 from prometheus_client.exposition import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from policy_broker.sessions.conversation import Call
-from policy_broker.telemetry.metrics import MAX_SERIES_PER_METRIC, OVERFLOW
+from policy_broker.telemetry.series import MAX_SERIES_PER_METRIC, OVERFLOW
 from policy_broker_client.player.observations import vector
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.wire.side_channels import Aggregation, Statistic, frame, statistic_frame
 from support.behaviors import ACTIONS, BALL, GRID, MEMORY, point
 from support.broker import run_cli
-from support.core import Core
+from support.core import Call, Core
 from support.playing import connect, decide, record, step_bytes
 
 RUN_CONFIGURATION = r"""
@@ -92,7 +91,7 @@ def test_a_runs_configuration_fills_every_field_and_its_paths_stay_out(models, t
     }
     assert {name: event[name] for name in expected} == expected
     assert event["config"]["reward_signals"]["gail"]["strength"] == 0.5
-    everything = json.dumps(core.broker.status()) + generate_latest(core.broker).decode()
+    everything = json.dumps(core.broker.status()) + generate_latest(core).decode()
     assert "someone" not in everything
     assert str(tmp_path) not in everything
     assert not (tmp_path / "executed").exists()
@@ -133,7 +132,7 @@ def test_label_values_are_bounded_in_number_and_length(models):
     core = Core(models)
     keys = ["x" * 100_000, *map(str, range(2 * MAX_SERIES_PER_METRIC))]
     core.call(Call(step_bytes({}, side_channel=b"".join(statistic_frame(Statistic(key, 1)) for key in keys)), "peer"))
-    families = {family.name: family for family in core.broker.collect()}
+    families = {family.name: family for family in core.collect()}
     assert len(families["policy_broker_game_statistic_last"].samples) == MAX_SERIES_PER_METRIC + 1
     assert max(len(sample.labels["key"]) for sample in families["policy_broker_game_statistic"].samples) == 200
     assert core.metric("game_statistic_count") == len(keys)

@@ -12,7 +12,7 @@ from policy_broker_client.spec import ActionSpec
 from policy_broker_client.wire.side_channels import EngineSetting
 from support.behaviors import ACTIONS, BALL, GRID, MEMORY, assert_same, episode, point
 from support.broker import RunningBroker, eventually, run_cli
-from support.playing import EXCHANGE, connect, decide, hello_bytes, raw_channel, record, step_bytes
+from support.playing import EXCHANGE, GOODBYE, connect, decide, hello_bytes, raw_channel, record, step_bytes
 
 
 @pytest.mark.parametrize("version", ["1.0.0", "1.1.0", "1.2.0", "1.3.0", "1.4.0", "1.5.0"])
@@ -92,7 +92,7 @@ def test_two_players_with_the_same_agent_id_each_equal_their_solo_run(broker, mo
 
 
 @pytest.mark.parametrize("version", ["1.0.0", "1.5.0"])
-def test_a_player_that_reconnects_is_adopted(broker, models, version):
+def test_a_player_that_reconnects_is_served(broker, models, version):
     before = broker.metric("players_joined_total", reason="reconnect")
     with connect(broker, {GRID: ACTIONS[GRID]}, communication_version=version) as player:
         decide(player, GRID, record(0, point(0)))
@@ -102,7 +102,7 @@ def test_a_player_that_reconnects_is_adopted(broker, models, version):
     assert broker.metric("players_joined_total", reason="reconnect") == before + 1
 
 
-def test_an_adopted_player_starts_with_fresh_memory_and_the_loss_is_counted(broker, models):
+def test_a_reconnected_player_starts_with_fresh_memory_and_the_loss_is_counted(broker, models):
     before = broker.metric("memory_resets_total", reason="reconnect")
     with connect(broker, ACTIONS) as player:
         decide(player, MEMORY, record(0, point(0)))
@@ -112,12 +112,13 @@ def test_an_adopted_player_starts_with_fresh_memory_and_the_loss_is_counted(brok
     assert broker.metric("memory_resets_total", reason="reconnect") == before + 1
 
 
-def test_a_second_hello_on_one_connection_starts_afresh(broker):
+def test_a_second_play_on_one_connection_starts_afresh(broker):
     step = step_bytes({MEMORY: [record(0, point(0))]}, ACTIONS)
     with raw_channel(broker.address) as channel:
         exchange = channel.unary_unary(EXCHANGE)
         exchange(hello_bytes())
         first, second = exchange(step), exchange(step)
+        exchange(GOODBYE)
         exchange(hello_bytes())
         assert exchange(step) == first != second
 

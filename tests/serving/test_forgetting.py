@@ -5,12 +5,12 @@ import weakref
 
 import numpy as np
 
-from policy_broker.sessions import roster
+from policy_broker.sessions import registry
 from policy_broker.sessions.agents import MAX_REMEMBERED_AGENTS
-from policy_broker.sessions.conversation import Call
+from policy_broker_client.serving import presence
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from support.behaviors import ACTIONS, MEMORY, assert_same, episode, point
-from support.core import Core
+from support.core import Call, Core
 from support.playing import GOODBYE, record
 
 
@@ -23,7 +23,7 @@ def test_short_episodes_with_new_ids_leave_nothing_behind(models):
             records = [unity.AgentInfoProto(id=agent, done=done, observations=template.observations) for agent in ids]
             core.call(player.call_for(*records))
     assert (core.metric("episodes_total"), core.metric("agents")) == (100_000, 0)
-    session = weakref.ref(core.broker.roster.get(player.peer).sessions[MEMORY])
+    session = weakref.ref(core.broker.registry.get(player.peer).sessions[MEMORY])
     gc.disable()
     try:
         core.call(Call(GOODBYE, player.peer))
@@ -51,35 +51,35 @@ def test_a_paused_editor_leaves_the_gauge_resumes_with_its_memory_and_is_forgott
     player = core.join(MEMORY, ACTIONS[MEMORY])
 
     def pause(seconds):
-        known = core.broker.roster.get(player.peer)
-        known.last_heard -= seconds
-        known.seen_open -= seconds
-        core.broker.roster.sweep(lambda: {player.peer})
+        core.broker.registry.get(player.peer).last_heard -= seconds
+        core.sweep()
 
     actions = player.decide(record(0, point(0)))
-    pause(roster.FORGOTTEN_SECONDS - 60)
+    pause(registry.FORGOTTEN_SECONDS - 60)
     assert core.metric("players") == 0
     actions += player.decide(record(0, point(1)))
     assert core.metric("players") == 1
     assert_same(actions, episode(models / "Memory.onnx", point(0), point(1)))
-    pause(roster.FORGOTTEN_SECONDS + 1)
+    pause(registry.FORGOTTEN_SECONDS + 1)
     assert core.broker.status()["players"] == []
 
 
-def test_a_long_pause_is_checked_ever_less_often_and_a_crash_after_it_is_noticed_as_soon_as_ever(models, monkeypatch):
-    core = Core(models)
-    player = core.join(MEMORY, ACTIONS[MEMORY])
-    known, looks = core.broker.roster.get(player.peer), []
-    start = known.last_heard
-
-    def sweep(second, open_peers):
-        monkeypatch.setattr(roster, "monotonic", lambda: start + second)
-        core.broker.roster.sweep(lambda: looks.append(second) or open_peers)
-
+def scans(monkeypatch, is_open):
+    """One peer falls silent. Returns the seconds at which connections were scanned, and when it counted as closed."""
+    scanner, looks = presence.ConnectionScanner(), []
+    monkeypatch.setattr(presence, "open_peers", lambda: looks.append(second) or {"peer"} if is_open(second) else set())
     for second in range(300):
-        sweep(second + 0.1, {player.peer})
-    assert [int(second) for second in looks[:4]] == [2, 5, 11, 23]
-    assert np.diff(looks).max() <= roster.LONGEST_TRUST_SECONDS + 1.01
-    known.last_heard = start + 300
-    sweep(302.1, set())
-    assert core.metric("players_left_total", reason="vanished") == 1
+        if scanner.closed({"peer": second + 0.1}):
+            return looks, second
+    return looks, None
+
+
+def test_a_long_pause_is_checked_ever_less_often(monkeypatch):
+    looks, closed = scans(monkeypatch, lambda _: True)
+    assert (looks[:4], closed) == ([2, 5, 11, 23], None)
+    assert np.diff(looks).max() <= presence.LONGEST_TRUST_SECONDS + 1
+
+
+def test_one_scan_that_misses_a_live_player_keeps_it_and_two_do_not(monkeypatch):
+    assert scans(monkeypatch, lambda second: second != 5)[1] is None
+    assert scans(monkeypatch, lambda second: second < 5)[1] == 6

@@ -55,7 +55,7 @@ def test_one_nan_in_a_shared_batch_idles_only_its_agent_and_spares_its_memory(co
     one, two = core.join(MEMORY, ACTIONS[MEMORY]), core.join(MEMORY, ACTIONS[MEMORY])
     one.decide(record(1, a))
     sick = record(1, [1, poison, 1, 1], forbidden=[1, 0, 0])
-    replies = core.broker.exchange([one.call_for(record(0, a), sick), two.call_for(record(1, a))])
+    replies = core.exchange([one.call_for(record(0, a), sick), two.call_for(record(1, a))])
     assert (core.metric("batch_size_count"), core.metric("batch_size_sum")) == (2, 4)
     assert_same(actions_in(replies[0], MEMORY), [first, [0, 0, 1]])
     assert_same(actions_in(replies[1], MEMORY), [first])
@@ -88,7 +88,7 @@ def test_unusable_masks_idle_their_own_agents(core):
     }
 
 
-def test_an_adopted_player_with_no_model_is_answered_without_actions(broker):
+def test_a_reconnected_player_with_no_model_is_answered_without_actions(broker):
     key = "Stranger?team=0"
     with connect(broker, {key: ActionSpec(2)}) as player:
         decide(player, key, record(0, [1]))
@@ -98,7 +98,7 @@ def test_an_adopted_player_with_no_model_is_answered_without_actions(broker):
 
 
 @pytest.mark.parametrize(
-    "where", ["policy_broker.sessions.agents.Agents.follow", "policy_broker.inference.batcher.Batcher.wait"]
+    "where", ["policy_broker.sessions.agents.Agents.follow", "policy_broker.inference.policy.ProgramPolicy.run"]
 )
 def test_a_fault_in_the_broker_does_not_close_the_game(core, monkeypatch, where):
     player = core.join(GRID, ACTIONS[GRID])
@@ -111,6 +111,6 @@ def test_equal_observations_get_equal_actions_whatever_else_is_in_the_batch(core
     player, noise = core.join(BALL, ACTIONS[BALL]), core.join(BALL, ACTIONS[BALL])
     for others in (1, 5, 100):
         crowd = noise.call_for(*(record(agent, point(agent + 1)) for agent in range(others)))
-        _, reply = core.broker.exchange([crowd, player.call_for(*(record(agent, point(0)) for agent in range(16)))])
+        _, reply = core.exchange([crowd, player.call_for(*(record(agent, point(0)) for agent in range(16)))])
         actions = actions_in(reply, BALL)
         assert actions == [actions[0]] * 16

@@ -10,7 +10,6 @@ import psutil
 import pytest
 from google.protobuf.internal.encoder import _VarintBytes
 
-from policy_broker.sessions.conversation import Call
 from policy_broker_client.player.link import Refused
 from policy_broker_client.player.observations import png_image
 from policy_broker_client.recordings import Recording
@@ -21,7 +20,7 @@ from policy_broker_client.wire.field_count import UNCOUNTED_BYTES
 from policy_broker_client.wire.side_channels import Statistic, statistic_frame
 from support.behaviors import ACTIONS, BALL, GRID, MEMORY, assert_same, episode, point
 from support.broker import RunningBroker, eventually
-from support.core import Core
+from support.core import Call, Core
 from support.playing import EXCHANGE, GOODBYE, actions_in, connect, decide, hello_bytes, raw_channel, record, step_bytes
 
 SPARE_BYTES = 10 * limits.MAX_REQUEST_BYTES
@@ -203,7 +202,7 @@ def test_a_refused_step_leaves_no_behavior_and_no_request_behind(models, case):
     core = Core(models)
     call = Call(PAST_A_LIMIT[case](), core.join(BALL, ACTIONS[BALL]).peer)
     holders = sys.getrefcount(call)
-    (refusal,) = core.broker.exchange([call])
-    assert isinstance(refusal, limits.LimitError)
+    assert isinstance(core.exchange([call])[0], limits.LimitError)
+    call.answer = None
     assert sys.getrefcount(call) == holders
     assert core.broker.status()["players"][0]["behaviors"] == []

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from policy_broker.sessions.roster import DEPARTED_SECONDS
+from policy_broker.sessions.registry import DEPARTED_SECONDS
 from policy_broker.telemetry.events import RECENT_DEPARTURES
 from policy_broker_client.addresses import listening_hosts
 from policy_broker_client.status import show_status
@@ -21,7 +21,7 @@ from support.playing import connect, record
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=time.monotonic())
-    for module in ("telemetry.session_report", "sessions.roster"):
+    for module in ("telemetry.session_report", "sessions.registry"):
         monkeypatch.setattr(f"policy_broker.{module}.monotonic", lambda: clock.now)
     return clock
 
@@ -57,7 +57,7 @@ def test_a_mended_problem_shows_its_age(tmp_path, clock):
 
 def test_a_problem_outlives_its_player_for_a_while(tmp_path, clock):
     core = Core(tmp_path)
-    core.broker.roster.leave(idle_player(core).peer, "goodbye")
+    core.broker.registry.leave(idle_player(core).peer, "goodbye")
     assert idle_notes(core) == ["1 s ago: player 1 (left)"]
     clock.now += 180
     assert "No player is connected. The last one left 3 min ago." in shown(core)
@@ -70,7 +70,7 @@ def test_a_problem_outlives_its_player_for_a_while(tmp_path, clock):
 def test_only_the_latest_departures_are_kept(tmp_path):
     core = Core(tmp_path)
     for _ in range(RECENT_DEPARTURES + 2):
-        core.broker.roster.leave(core.join(BALL, ACTIONS[BALL]).peer, "vanished")
+        core.broker.registry.leave(core.join(BALL, ACTIONS[BALL]).peer, "vanished")
     assert [each["player"] for each in core.broker.status()["departed_players"]] == [*range(3, RECENT_DEPARTURES + 3)]
     assert f"(left) (like {RECENT_DEPARTURES - 1} more) connected, but no agent has asked" in shown(core)
 

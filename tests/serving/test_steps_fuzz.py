@@ -5,14 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from policy_broker.errors import RefusalError
-from policy_broker.sessions.conversation import Call
 from policy_broker_client.player.observations import png_image
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from policy_broker_client.wire.limits import LimitError
 from support.behaviors import ACTIONS, GRID, MEMORY, assert_same, episode, point
-from support.core import Core
+from support.core import Call, Core
 from support.damage import damaged
-from support.playing import actions_in, hello_bytes, record, step_bytes
+from support.playing import GOODBYE, actions_in, hello_bytes, record, step_bytes
 
 SOUND_STEP = step_bytes(
     {
@@ -50,9 +49,7 @@ def beside_a_neighbour(core, models):
     neighbour, expected = core.join(MEMORY, ACTIONS[MEMORY]), episode(models / "Memory.onnx", point(5))
 
     def run(call):
-        reply, own = core.broker.exchange(
-            [call, neighbour.call_for(record(0, point(4), done=True), record(0, point(5)))]
-        )
+        reply, own = core.exchange([call, neighbour.call_for(record(0, point(4), done=True), record(0, point(5)))])
         assert_same(actions_in(own, MEMORY), expected)
         assert core.metric("fallback_actions_total", reason="internal_error") == 0
         return reply
@@ -60,9 +57,14 @@ def beside_a_neighbour(core, models):
     return run
 
 
+def start_afresh(core):
+    core.call(Call(GOODBYE, "fuzzed"))
+    core.call(Call(hello_bytes(), "fuzzed"))
+
+
 @given(st.lists(damaged(SOUND_STEP) | damaged(hello_bytes()) | st.binary(), max_size=4))
 def test_damaged_bytes(core, beside_a_neighbour, requests):
-    core.call(Call(hello_bytes(), "fuzzed"))
+    start_afresh(core)
     for request in requests:
         reply = beside_a_neighbour(Call(request, "fuzzed"))
         assert (
@@ -73,7 +75,7 @@ def test_damaged_bytes(core, beside_a_neighbour, requests):
 
 @given(st.lists(st.lists(records, max_size=6), max_size=4))
 def test_every_record_that_is_not_done_gets_one_allowed_action(core, beside_a_neighbour, steps):
-    core.call(Call(hello_bytes(), "fuzzed"))
+    start_afresh(core)
     for step in steps:
         actions = actions_in(beside_a_neighbour(Call(step_bytes({MEMORY: step}, ACTIONS), "fuzzed")), MEMORY)
         for asked, (first, second, index) in zip([each for each in step if not each.done], actions, strict=True):

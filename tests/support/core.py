@@ -1,37 +1,75 @@
 """The broker's core in this process, with real models and no network, for tests that must order events exactly."""
 
 import itertools
+import threading
+from dataclasses import dataclass, field
 
 from policy_broker.broker import Broker
 from policy_broker.compiler.loading import load_model, prepare_torch
 from policy_broker.config.settings import Settings
-from policy_broker.sessions.conversation import Call
+from policy_broker.engine import Engine
+from policy_broker.inference.scheduler import Helpers
 from policy_broker.telemetry.metrics import Metrics
-from support.playing import actions_in, hello_bytes, step_bytes
+from support.playing import EXCHANGE, actions_in, hello_bytes, step_bytes
+
+
+@dataclass
+class Call:
+    request: bytes
+    peer: str
+    metadata: dict = field(default_factory=dict)
+    method: str = EXCHANGE
+    # The reply, or the refusal.
+    answer: object = None
+
+    def reply(self, answer):
+        self.answer = answer
 
 
 class Core:
-    def __init__(self, models, **settings):
-        self.broker = Broker(Settings(models=models, **{"deterministic": True, "seed": 0} | settings), Metrics())
-        self.broker.start(load_model, prepare_torch("cpu"))
+    def __init__(self, models, metrics=None, recorder=None, **settings):
+        settings = Settings(models=models, **{"deterministic": True, "seed": 0} | settings)
+        self.broker = Broker(settings, metrics or Metrics(), recorder)
+        self.broker.conversations.torch_version = prepare_torch("cpu")
+        self.broker.load_models(load_model, settle=False)
+        self._woken = threading.Event()
+        self.engine = Engine({EXCHANGE: self.broker.exchange}, Call.reply, Helpers(1, self._woken.set))
         self._peers = itertools.count()
 
     def join(self, key, actions):
         return CorePlayer(self, f"peer {next(self._peers)}", key, actions)
 
+    def exchange(self, calls):
+        """The calls arrive in one tick. Returns each one's reply or refusal."""
+        for call in calls:
+            call.answer = None
+        is_busy = self.engine.tick(calls)
+        while any(call.answer is None for call in calls):
+            assert is_busy or self._woken.wait(60)
+            self._woken.clear()
+            is_busy = self.engine.tick([])
+        return [call.answer for call in calls]
+
     def call(self, call):
-        (reply,) = self.broker.exchange([call])
+        (reply,) = self.exchange([call])
         if isinstance(reply, Exception):
             raise reply
         return reply
 
     def notice_files(self):
         """A file is read once two looks agree."""
-        self.broker.refresh_models(load_model)
-        self.broker.refresh_models(load_model)
+        self.broker.load_models(load_model)
+        self.broker.load_models(load_model)
+
+    def sweep(self):
+        self.broker.registry.sweep(())
+
+    def collect(self):
+        self.broker.update_gauges()
+        return self.broker.metrics.collect()
 
     def metric(self, name, **labels):
-        samples = [sample for family in self.broker.collect() for sample in family.samples]
+        samples = [sample for family in self.collect() for sample in family.samples]
         return sum(s.value for s in samples if s.name == f"policy_broker_{name}" and labels.items() <= s.labels.items())
 
 

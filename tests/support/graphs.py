@@ -87,6 +87,15 @@ def write_mlp(path, sensors=((8,),), continuous=2, branches=(), memory=0, seed=0
     return mlp(sensors, continuous, branches, memory, seed, **options).save(path)
 
 
+def write_constant(path, value, size=1):
+    """Always gives `value` as its one continuous action."""
+    graph = Graph()
+    graph.output(
+        "continuous_actions", graph.Gemm(graph.input("obs_0", size), np.zeros((size, 1), "f4"), [float(value)])
+    )
+    return graph.save(path)
+
+
 def _lstm(graph, x, width, size):
     state = graph.Transpose(graph.input("recurrent_in", 1, 2 * size), perm=[1, 0, 2])
     hidden, cell = (graph.Slice(state, axes=[2], starts=[start], ends=[start + size]) for start in (0, size))

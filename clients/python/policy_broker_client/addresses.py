@@ -1,12 +1,9 @@
-"""Where a broker or a relay listens, and who is connected to it."""
+"""Where a broker or a relay listens."""
 
 import errno
 import ipaddress
 import socket
 import sys
-from urllib.parse import quote
-
-import psutil
 
 from policy_broker_client.errors import UserError
 
@@ -49,23 +46,6 @@ def free_port(hosts: list[str], port: int, flag: str) -> int:
         with listen(host, port, flag) as listener:
             port = listener.getsockname()[1]
     return port
-
-
-def open_peers() -> set[str]:
-    """The far ends of this process's connections, spelt as gRPC spells a peer. gRPC itself reports no disconnects."""
-    peers = set()
-    for connection in psutil.Process().net_connections("tcp"):
-        if connection.raddr and connection.status == psutil.CONN_ESTABLISHED:
-            peers.add(peer_name(*connection.raddr))
-    return peers
-
-
-def peer_name(host: str, port: int) -> str:
-    address = ipaddress.ip_address(host)
-    if isinstance(address, ipaddress.IPv6Address) and int(address) > 1:
-        # gRPC takes IPv4 on IPv6 sockets. Linux reports such a peer as ::ffff:a.b.c.d, and macOS as ::a.b.c.d.
-        address = address.ipv4_mapped or ipaddress.ip_address(int(address))
-    return f"ipv{address.version}:{quote(join_address(str(address), port), safe=':')}"
 
 
 def _cannot_listen(host: str, port: int, flag: str, error: OSError) -> UserError:

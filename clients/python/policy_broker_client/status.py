@@ -31,6 +31,7 @@ _NO_DECISIONS = (
     "connected, but no agent has asked for a decision. Usual causes: the Behavior Type is not Default, "
     "the agent has no DecisionRequester and never calls RequestDecision, or the game is paused or still in a menu."
 )
+_UNVERIFIED = "if Unity throws on every frame, the model has other actions than the game. Restart the game to check."
 _SILENT = (
     "has gone silent. The game is paused, has no agent that asks for decisions, or lost focus with "
     "Run In Background turned off."
@@ -69,6 +70,9 @@ def show_status(status: Document, console: Console) -> None:
         for model in status["models"]
     ]
     _print_table(console, ("Behavior", "Model", "Observations", "Actions", "Memory"), models)
+    for model in status["models"][:MOST_ROWS]:
+        if because := model.get("chosen_because"):
+            console.print(_text(f"{model['behavior']} gets {model['file']}: {because}."), soft_wrap=True)
     parameters = [
         (each["name"], _parameter_value(each["value"]), each["source"])
         for each in status.get("environment_parameters", ())
@@ -111,9 +115,9 @@ def _session_rows(players: list[Document]) -> Iterator[tuple[object, ...]]:
 def _diagnostics(status: Document) -> Iterator[str]:
     for refused in status["refused_models"]:
         yield refused["reason"]
-    yield from status.get("environment_problems", ())
-    if status["ready"] and not status["models"]:
-        yield "No model is loaded. Put a <Behavior>.onnx in the models folder: it is picked up within seconds."
+    yield from status.get("problems", ())
+    if reason := status.get("not_ready_reason"):
+        yield f"Not ready: {reason}"
     if not status["players"]:
         departed = status["departed_players"]
         last = f" The last one left {_ago(departed[-1]['left_seconds_ago'])}." if departed else ""
@@ -147,6 +151,8 @@ def _problems(player: Document) -> Iterator[tuple[float, str]]:
         behavior = session["behavior"]
         for reason, fallback in session["fallbacks"].items():
             yield fallback["seconds_ago"], f"got idle actions for {behavior!r} ({reason}): {fallback['detail']}"
+        if session["models"] and not session.get("actions_verified", True):
+            yield 0, f"reconnected with no action spec, so its model for {behavior!r} is unverified: {_UNVERIFIED}"
         for model, why in session["rejected_models"].items() if session["models"] else ():
             yield 0, f"is not given {model} for {behavior!r}: {why}"
 

@@ -62,7 +62,7 @@ class EnvironmentParameters:
         return b"".join(frames)
 
     def status(self) -> dict[str, Any]:
-        return {"environment_parameters": _listed(self._parameters), "environment_problems": self._problems}
+        return {"environment_parameters": _listed(self._parameters), "problems": self._problems}
 
     def _combine(self) -> None:
         runs = {os.path.realpath(folder): run for folder, _, run in self._runs.values()}.values()

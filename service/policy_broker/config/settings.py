@@ -49,6 +49,7 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, le=10**9)]
 UserPath = Annotated[Path, AfterValidator(_expand_home)]
+SplitBy = Literal["group", "agent", "player"]
 # Model files or folders, each with its share of the episodes. A lone path stands for all of them.
 Split = Annotated[dict[UserPath, Annotated[Float32, Field(gt=0)]], Field(min_length=1), BeforeValidator(_as_split)]
 ParameterName = Annotated[str, AfterValidator(ascii_name)]
@@ -77,7 +78,7 @@ class EngineSettings(_Section):
 class BehaviorSettings(_Section):
     model: Split | None = None
     teams: dict[int, Split] = {}
-    split_by: Literal["group", "agent", "player"] = "group"
+    split_by: SplitBy = "group"
     deterministic: bool | None = None
     uncompressed_images: Literal["as_trained", "true_image"] = "as_trained"
 

@@ -61,8 +61,6 @@ class Policy(Protocol):
 
 
 class Model(Protocol):
-    """Safe to use from many threads."""
-
     @property
     def facts(self) -> ModelFacts: ...
 

@@ -1,6 +1,5 @@
 """A lowered model, and the policies that have been bound from it."""
 
-import threading
 from collections.abc import Hashable
 
 from policy_broker.inference.batch import Batch
@@ -20,7 +19,6 @@ class LoweredModel:
         self.facts = contract.facts
         self._contract = contract
         self._spec = model_spec(contract)
-        self._lock = threading.Lock()
         self._by_request: dict[Hashable, Policy] = {}
         self._by_fit: dict[Hashable, Policy] = {}
 
@@ -35,13 +33,12 @@ class LoweredModel:
                 f"{unknown[0][:80]!r}: the model has no such output; it offers {sorted(self.facts.extras)}"
             )
         fit = (arrangement, actions, deterministic, extras)
-        with self._lock:
-            if (policy := self._by_fit.get(fit)) is None:
-                policy = ProgramPolicy(self._contract, actions, arrangement, extras, deterministic=deterministic)
-            for policies, key in ((self._by_fit, fit), (self._by_request, request)):
-                policies[key] = policy
-                if len(policies) > _MOST_REMEMBERED:
-                    del policies[next(iter(policies))]
+        if (policy := self._by_fit.get(fit)) is None:
+            policy = ProgramPolicy(self._contract, actions, arrangement, extras, deterministic=deterministic)
+        for policies, key in ((self._by_fit, fit), (self._by_request, request)):
+            policies[key] = policy
+            if len(policies) > _MOST_REMEMBERED:
+                del policies[next(iter(policies))]
         return policy
 
     def read_tensors(self, tensors: Tensors) -> tuple[BehaviorSpec, Batch]:

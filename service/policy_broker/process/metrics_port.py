@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.metrics_core import Metric
 
+from policy_broker.process.worker import STUCK
 from policy_broker_client.addresses import listen
 from policy_broker_client.logs import printable
 
@@ -78,6 +79,8 @@ class _Handler(BaseHTTPRequestHandler):
         match path:
             case "/metrics":
                 return HTTPStatus.OK, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(source)
+            case "/healthz" | "/status" if reason == STUCK:
+                return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, f"not healthy: {STUCK}\n".encode()
             case "/status":
                 status = {"ready": not reason, "not_ready_reason": reason, **source.status()}
                 return HTTPStatus.OK, "application/json", json.dumps(status).encode()

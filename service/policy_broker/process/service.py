@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from policy_broker.config.settings import Settings
 from policy_broker.process.metrics_port import HttpServer
-from policy_broker.process.supervisor import Supervisor
+from policy_broker.process.supervisor import Supervisor, wait_for_orphans
 from policy_broker.process.worker import Worker
 from policy_broker.repository.discovery import RUN_CONFIGURATION, discover
 from policy_broker.repository.sources import Sources
@@ -35,7 +35,11 @@ def running(settings: Settings) -> Iterator[Ports]:
     for source in sources:
         _refuse_folder_of_runs(source)
     _refuse_other_formats(sources, allow_pt2=settings.allow_pt2)
-    port = free_port(hosts, settings.port, "--port")
+    try:
+        port = free_port(hosts, settings.port, "--port")
+    except UserError:
+        wait_for_orphans(settings.port)
+        port = free_port(hosts, settings.port, "--port")
     metrics_port = free_port(hosts, settings.metrics_port, "--metrics-port")
 
     with ExitStack() as http_stack, ExitStack() as serving_stack:

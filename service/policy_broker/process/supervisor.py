@@ -10,14 +10,15 @@ import threading
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
+import psutil
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from policy_broker.config.settings import Settings
 from policy_broker.process.child import Topic
-from policy_broker.process.worker import DRAINING, STARTING
+from policy_broker.process.worker import DRAINING, FULL, STARTING
 from policy_broker.telemetry.merge import MergedMetrics, merge_status
 from policy_broker_client import logs
 from policy_broker_client.addresses import listen
@@ -91,6 +92,8 @@ class Supervisor:
         if self._stopping or not self._started:
             return DRAINING if self._stopping else STARTING
         reasons = [process.not_ready_reason for process in self._processes.copy() if process.started]
+        if FULL in reasons:  # the kernel would go on dealing it new players
+            return FULL
         return None if None in reasons else next(iter(reasons), "no worker is running")
 
     def start(self) -> None:
@@ -159,7 +162,7 @@ class Supervisor:
             arguments.seek(0)
             files = [theirs.fileno(), arguments.fileno()]
             # A session of its own keeps the terminal's Ctrl-C from it. -P keeps the working folder off its path.
-            command = [sys.executable, "-P", "-c", _PROGRAM, *map(str, files)]
+            command = [sys.executable, "-P", "-c", _PROGRAM, *map(str, [*files, os.getpid(), self._port])]
             popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files, start_new_session=True)
         process = _Process(number, popen, ours)
         self._processes.append(process)
@@ -230,6 +233,19 @@ class Supervisor:
             case Topic.STARTED:
                 process.started = True
                 logs.info("worker_ready", worker=process.number, pid=process.popen.pid)
+
+
+def wait_for_orphans(port: int) -> None:
+    """The workers of a supervisor that was killed keep the port while they drain."""
+
+    def is_orphan(command: list[str], parent: int) -> bool:
+        return _PROGRAM in command and command[-1] == str(port) and command[-2] != str(parent)
+
+    deadline = monotonic() + _STOP_SECONDS
+    while monotonic() < deadline and any(
+        is_orphan(each.info["cmdline"] or [], each.info["ppid"]) for each in psutil.process_iter(["cmdline", "ppid"])
+    ):
+        sleep(0.05)
 
 
 def _reserve(listener: socket.socket) -> None:

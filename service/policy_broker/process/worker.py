@@ -1,11 +1,16 @@
 """One process that serves players: the core, its gRPC port, and the periodic tasks that keep both current."""
 
 import gc
+import itertools
 import math
 import os
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,13 +18,18 @@ from prometheus_client.metrics_core import Metric
 
 from policy_broker.broker import Broker
 from policy_broker.config.settings import Settings
-from policy_broker.process.placement import Placement
+from policy_broker.inference.interface import DeviceLostError
 from policy_broker.telemetry.metrics import Metrics
 from policy_broker.transport.server import GrpcServer
 from policy_broker_client import logs
-from policy_broker_client.addresses import open_peers
+from policy_broker_client.serving.presence import ConnectionScanner
 
 STARTING, DRAINING = "starting", "draining"
+FULL, STUCK = "it has as many players as max_players allows", "its event loop has stopped turning"
+HEALTH_SECONDS = 0.25
+# An event loop that is stuck for this long fails the health checks, and then ends the process.
+UNHEALTHY_SECONDS, FATAL_SECONDS = 10, 45
+_ANSWER_SECONDS = 1
 MODEL_POLL_SECONDS = 0.5
 SWEEP_SECONDS = 1.0
 # A sweep costs more the more connections there are, and must not reach the slowest 1% of steps.
@@ -27,6 +37,10 @@ SWEEP_SHARE = 0.005
 LONGEST_PAUSE_SECONDS = 10
 # More than the calls in flight hold. At Python's 700, collections take 7% of a busy worker and free next to nothing.
 YOUNG_OBJECTS = 10_000
+
+
+class LoopStuckError(Exception):
+    pass
 
 
 class Worker:
@@ -64,20 +78,13 @@ class Worker:
         catalog = self._broker.catalog
         catalog.restore(snapshots, loader)
         catalog.on_snapshot = on_snapshot
-        self._broker.start(loader, torch_version)
-        placement = Placement(self._number, enabled=settings.pin_cores)
-
-        def refresh_models() -> None:
-            placement.free_this_thread()
-            self._broker.refresh_models(loader)
-            self.set_readiness(catalog.not_ready_reason())
-
-        self._server.open()
+        self._broker.load_models(loader, settle=False)
+        self._broker.conversations.torch_version = torch_version
+        self._server.release()
         self.set_readiness(catalog.not_ready_reason())
-        self._repeat("models", MODEL_POLL_SECONDS, refresh_models)
-        self._repeat("placement", SWEEP_SECONDS, placement.review)
-        self._repeat("old-models", SWEEP_SECONDS, self._broker.roster.tidy)
-        self._repeat("players", SWEEP_SECONDS, partial(self._broker.roster.sweep, open_peers), SWEEP_SHARE)
+        self._repeat("models", MODEL_POLL_SECONDS, partial(self._broker.load_models, loader))
+        self._repeat("players", SWEEP_SECONDS, partial(self._sweep, ConnectionScanner()), SWEEP_SHARE)
+        self._repeat("health", HEALTH_SECONDS, self._check_health)
 
     def set_readiness(self, not_ready_reason: str | None) -> None:
         """Draining is final."""
@@ -97,18 +104,38 @@ class Worker:
         self._stopping.set()
         for task in self._tasks:
             task.join()
-        self._broker.roster.close()
+        self._broker.registry.close()
         if self._recorder:
             self._recorder.close()
 
     def collect(self) -> list[Metric]:
-        return self._broker.collect()
+        with suppress(TimeoutError):  # the counters of a stuck worker are still worth having
+            self._server.loop.submit(self._broker.update_gauges).result(_ANSWER_SECONDS)
+        return self._broker.metrics.collect()
 
     def status(self) -> dict[str, Any]:
-        return self._broker.status()
+        return self._server.loop.submit(self._broker.status).result()
+
+    def _sweep(self, scanner: ConnectionScanner) -> None:
+        loop, registry = self._server.loop, self._broker.registry
+        closed = scanner.closed(loop.submit(registry.silence).result())
+        loop.submit(partial(registry.sweep, closed)).result()
+
+    def _check_health(self) -> None:
+        """Counts waits and not the clock, so that a machine that wakes from sleep is not taken for stuck."""
+        is_full = self._server.loop.submit(self._broker.registry.is_full)
+        for seconds in itertools.count(1):
+            if wait([is_full], 1).done:
+                break
+            if seconds == UNHEALTHY_SECONDS:
+                self.set_readiness(STUCK)
+            if seconds == FATAL_SECONDS:
+                stack = traceback.format_stack(sys._current_frames()[self._server.loop.thread.ident or 0])
+                raise LoopStuckError(f"the event loop has not turned for {seconds} s. It is at:\n{''.join(stack)}")
+        self.set_readiness(FULL if is_full.result() else self._broker.catalog.not_ready_reason())
 
     def _exit_at_once(self, death: threading.ExceptHookArgs) -> None:
-        """If gRPC's receiving thread dies, as when memory runs out, the port stays open and every game freezes.
+        """If the event loop dies, as when memory runs out, the port stays open and every game freezes.
         No drain can then finish, but a process that has ended gets restarted."""
         try:
             logs.exception("thread_died", death.exc_value, thread=death.thread.name if death.thread else None)
@@ -126,6 +153,8 @@ class Worker:
                 started = time.thread_time()
                 try:
                     task()
+                except (DeviceLostError, LoopStuckError):
+                    raise  # which ends the process
                 except Exception:
                     logs.exception("chore_failed", chore=name)
                 used = time.thread_time() - started

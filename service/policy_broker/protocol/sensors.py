@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.communicator_objects import unity_pb2
@@ -35,6 +36,15 @@ class Sensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "shape": self.declared_shape,
+            "dimension_properties": self.dimension_properties,
+            "compression": "png" if self.compressed else "none",
+            "observation_type": "goal_signal" if self.goal_signal else "default",
+        }
 
 
 def read_sensor(observation: Observation, package: Version | None, true_images: bool) -> Sensor:
@@ -72,5 +82,5 @@ def _declares_channels_first(observation: Observation, package: Version | None) 
         return properties == _CHANNELS_FIRST
     if package is not None:
         return package >= _FIRST_CHANNELS_FIRST_PACKAGE
-    # No hello was seen. Only 1.x leaves the properties out; otherwise take the short end for the channels.
+    # No handshake was seen. Only 1.x leaves the properties out; otherwise take the short end for the channels.
     return bool(properties) and shape[0] < shape[2]

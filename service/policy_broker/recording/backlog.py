@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from time import monotonic
 
-from prometheus_client import Counter
-
 from policy_broker.recording.chunks import Chunk, Chunks
 from policy_broker.telemetry.metrics import Metrics
+from policy_broker.telemetry.series import Counter
 from policy_broker_client import logs
 from policy_broker_client.recordings.format import Kind
 

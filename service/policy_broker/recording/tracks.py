@@ -6,7 +6,6 @@ not marked `after_gap`. So whatever loses a step, here or later, can never cause
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from time import time_ns
 
@@ -18,7 +17,7 @@ from policy_broker.protocol.layouts import Layout
 from policy_broker.recording.backlog import Backlog, Drop, Ledger
 from policy_broker.recording.chunks import Chunk, pack_head, pack_record
 from policy_broker.sessions.agents import MAX_REMEMBERED_AGENTS
-from policy_broker.sessions.turn import Acted, Answer
+from policy_broker.sessions.behavior_step import BehaviorStep
 from policy_broker_client.recordings.format import Kind
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
@@ -45,10 +44,19 @@ class _Track:
         floats = sum(math.prod(shape) for shape, png in zip(kind.sensors, kind.png, strict=True) if not png)
         self._row_bytes = _ROW_BYTES + 4 * floats + self._mask_width + 8 * kind.continuous + 8 * len(kind.branches)
 
-    def add(self, answer: Answer, after_gap: bytes = b"") -> None:
-        """The answer has one `Observed`, with no errors."""
-        records, observed, count = answer.records, answer.observed[0], len(answer.records)
-        step, self.step = self.step, self.step + 1
+    def add(self, step: BehaviorStep, observed: Observed, after_gap: bytes = b"") -> None:
+        """`observed` has the rows of the step that belong to this track, and no errors."""
+        records, continuous, discrete = step.records, step.continuous, step.discrete
+        models, extras = self._by_action(step)
+        if len(observed.rows) < len(records):
+            records, rows = [records[row] for row in observed.rows], set(observed.rows)
+            kept = [index for index, row in enumerate(step.live) if row in rows]
+            models, continuous, discrete = [models[index] for index in kept], continuous[kept], discrete[kept]
+            extras = [
+                np.ndarray((len(step.live), width), np.float32, values)[kept].tobytes()
+                for values, width in zip(extras, self._widths, strict=True)
+            ]
+        count = len(records)
         size = count * self._row_bytes
         tensors: tuple[bytes | list[bytes], ...] = ()
         for position, (index, png) in enumerate(self._tensors):
@@ -58,9 +66,8 @@ class _Track:
                 size += sum(map(len, messages)) + _MESSAGE_BYTES * count
             else:
                 tensors += (observed.tensors[position].tobytes(),)
-        models, extras = self._by_place(answer)
         chunk = Chunk(
-            pack_head(self._number, step, time_ns() // 1000, self._player, self._team, count),
+            pack_head(self._number, self.step, time_ns() // 1000, self._player, self._team, count),
             b"".join(
                 [pack_record(r.id, r.reward, r.group_id, r.group_reward, r.done, r.max_step_reached) for r in records]
             ),
@@ -69,10 +76,11 @@ class _Track:
             observed.vectors.tobytes(),
             tensors,
             models,
-            answer.continuous.tobytes(),
-            answer.discrete.tobytes(),
+            continuous.tobytes(),
+            discrete.tobytes(),
             extras,
         )
+        self.step += 1
         self._backlog.add(self._kind, chunk, count, size)
 
     def close(self) -> None:
@@ -84,23 +92,26 @@ class _Track:
         nothing = bytes(width)
         return b"".join([mask if len(mask := record.action_mask) == width else nothing for record in records])
 
-    def _by_place(self, answer: Answer) -> tuple[Sequence[str], Sequence[bytes]]:
-        count = len(answer.live)
-        if len(answer.acted) == 1 and not answer.idle:
-            acted = answer.acted[0]
-            if not acted.extras:
-                return _without_extras(acted.model, count, self._widths)
-            return (acted.model,) * count, tuple([_extra(acted.extras, name, count, n) for name, n in self._extras])
+    def _by_action(self, step: BehaviorStep) -> tuple[Sequence[str], Sequence[bytes]]:
+        count = len(step.live)
+        runs = [
+            (run.binding.model_name or "", run.action_indices, run.result.extras) for run in step.runs if run.result
+        ]
+        if len(runs) == 1 and not step.idle:
+            model, _, extras = runs[0]
+            if not extras:
+                return _without_extras(model, count, self._widths)
+            return (model,) * count, tuple([_extra(extras, name, count, width) for name, width in self._extras])
         models = np.full(count, "", np.object_)
-        tables = [np.full((count, width), np.nan, np.float32) for _, width in self._extras]
-        for acted in answer.acted:
-            places = np.asarray(acted.places, np.intp)
-            models[places] = acted.model
-            for (name, width), table in zip(self._extras, tables, strict=True) if acted.extras else ():
-                table[places] = np.ndarray(
-                    (len(places), width), np.float32, _extra(acted.extras, name, len(places), width)
+        tables = [np.full((count, width), np.nan, np.float32) for width in self._widths]
+        for model, action_indices, extras in runs:
+            indices = np.asarray(action_indices, np.intp)
+            models[indices] = model
+            for (name, width), table in zip(self._extras, tables, strict=True) if extras else ():
+                table[indices] = np.ndarray(
+                    (len(indices), width), np.float32, _extra(extras, name, len(indices), width)
                 )
-        if idle := list(answer.idle):
+        if idle := list(step.idle):
             models[idle] = ""
             for table in tables:
                 table[idle] = np.nan
@@ -136,23 +147,25 @@ class SessionTracks:
         # A track that begins at 1 lacks its start.
         self._first_step = int(mid_run)
         self._tracks: dict[Kind, _Track] = {}
-        # While every record has gone to one track: that track, and the layout that leads to it.
+        # While every record has gone to one track: that track, and the layout and actions that lead to it.
         self._only: _Track | None = None
         self._layout: Layout | None = None
+        self._actions: ActionSpec | None = None
         # From then on: where each agent's latest record went. Agents that are not listed were last in `_only`.
         self._homes: dict[int, _Track | None] = {}
 
-    def append(self, answer: Answer) -> None:
+    def append(self, step: BehaviorStep) -> None:
         try:
-            first = answer.observed[0]
-            if self._only and first.layout is self._layout and len(answer.observed) == 1 and not first.errors:
-                self._only.add(answer)
-            elif answer.actions is None:
-                self._ledger.dropped(Drop.UNKNOWN_ACTIONS, len(answer.records), f"no model fits {self._behavior}")
+            first = step.observed[0]
+            is_usual = first.layout is self._layout and step.actions is self._actions
+            if self._only and is_usual and len(step.observed) == 1 and not first.errors:
+                self._only.add(step, first)
+            elif step.actions is None:
+                self._ledger.dropped(Drop.UNKNOWN_ACTIONS, len(step.records), f"no model fits {self._behavior}")
             else:
-                self._divide(answer, answer.actions)
+                self._divide(step, step.actions)
         except Exception:
-            self.skip(answer.records)
+            self.skip(step.records)
 
     def skip(self, records: Sequence[AgentRecord]) -> None:
         """In place of `append`, for a step that failed."""
@@ -168,30 +181,31 @@ class SessionTracks:
         for track in self._tracks.values():
             track.step += 1
 
-    def _divide(self, answer: Answer, actions: ActionSpec) -> None:
+    def _divide(self, step: BehaviorStep, actions: ActionSpec) -> None:
         """For the first step, and for a session with several kinds of agent or with unreadable observations."""
         is_first = not self._tracks and not self._homes
-        destinations: list[_Track | None] = [None] * len(answer.records)
-        shares: list[tuple[_Track, Observed, list[int]]] = []
-        for observed in answer.observed:
+        destinations: list[_Track | None] = [None] * len(step.records)
+        shares: list[tuple[_Track, Observed]] = []
+        for observed in step.observed:
             if observed.errors:
                 self._ledger.dropped(Drop.UNREADABLE_OBSERVATION, len(observed.errors), min(observed.errors.values()))
-            if indices := [index for index in range(len(observed.rows)) if index not in observed.errors]:
+            if (readable := _readable(observed)).rows:
                 track = self._track_for(observed.layout, actions)
-                shares.append((track, observed, indices))
-                for index in indices:
-                    destinations[observed.rows[index]] = track
+                shares.append((track, readable))
+                for row in readable.rows:
+                    destinations[row] = track
         if is_first and len(shares) == 1 and all(destinations):
-            self._only, self._layout = shares[0][0], shares[0][1].layout
-            self._only.add(answer)
+            (self._only, observed), self._actions = shares[0], actions
+            self._layout = observed.layout
+            self._only.add(step, observed)
             return
         self._layout = None
         after_gap = []
-        for record, destination in zip(answer.records, destinations, strict=True):
+        for record, destination in zip(step.records, destinations, strict=True):
             after_gap.append(self._homes.get(record.id, self._only or destination) is not destination)
             self._homes[record.id] = destination
-        for track, observed, indices in shares:
-            track.add(_share(answer, observed, indices), bytes([after_gap[observed.rows[index]] for index in indices]))
+        for track, observed in shares:
+            track.add(step, observed, bytes([after_gap[row] for row in observed.rows]))
         if len(self._homes) > MAX_REMEMBERED_AGENTS:
             self._homes = {}
             self._break_off()
@@ -208,28 +222,9 @@ class SessionTracks:
         return track
 
 
-def _share(answer: Answer, observed: Observed, indices: list[int]) -> Answer:
-    """The answer as if only these members of `observed` had been in the step."""
-    if len(indices) == len(answer.records):
-        return answer
-    rows = [observed.rows[index] for index in indices]
-    place_of = {row: place for place, row in enumerate(answer.live)}
-    live = [position for position, row in enumerate(rows) if row in place_of]
-    places = [place_of[rows[position]] for position in live]
-    renumbered = {old: new for new, old in enumerate(places)}
-    acted = []
-    for run in answer.acted:
-        if kept := [index for index, place in enumerate(run.places) if place in renumbered]:
-            extras = {name: values[kept] for name, values in run.extras.items()}
-            acted.append(Acted(run.model, [renumbered[run.places[index]] for index in kept], extras))
-    tensors = [tensor[indices] for tensor in observed.tensors]
-    return replace(
-        answer,
-        records=[answer.records[row] for row in rows],
-        observed=[Observed(observed.layout, range(len(rows)), observed.vectors[indices], tensors, {})],
-        live=live,
-        continuous=answer.continuous[places],
-        discrete=answer.discrete[places],
-        acted=acted,
-        idle={renumbered[place] for place in answer.idle if place in renumbered},
-    )
+def _readable(observed: Observed) -> Observed:
+    if not observed.errors:
+        return observed
+    kept = [position for position in range(len(observed.rows)) if position not in observed.errors]
+    rows = [observed.rows[position] for position in kept]
+    return Observed(observed.layout, rows, observed.vectors[kept], [tensor[kept] for tensor in observed.tensors], {})

@@ -38,6 +38,7 @@ class Catalog:
         self.generation = 0
         # If set, it is told of each change: a key, and the snapshot that replaces the last one with that key.
         self.on_snapshot: Callable[[str, bytes], None] | None = None
+        self.settings = settings
         self._metrics = metrics
         self._sources = Sources(settings)
         self._diagnostics = Diagnostics(self._sources)

@@ -83,11 +83,13 @@ def _last_weight(graph: bytes) -> bytes:
     """Passes over tensors of one repeated value, which are constants of the architecture."""
     import onnx  # the supervisor imports this module, and never loads a model
 
-    for tensor in reversed(onnx.load_from_string(graph).graph.initializer):
+    from policy_broker.compiler.inline_weights import to_array, without_weights
+
+    for tensor in reversed(onnx.load_from_string(without_weights(graph)).graph.initializer):
         is_float = tensor.data_type in (tensor.FLOAT, tensor.FLOAT16, tensor.BFLOAT16, tensor.DOUBLE)
         if is_float and tensor.data_location != tensor.EXTERNAL:
             with suppress(ValueError, TypeError):  # a tensor that no output needs is not checked by the load
-                values = onnx.numpy_helper.to_array(tensor).ravel()
+                values = to_array(tensor, graph).ravel()
                 if (values != values[:1]).any():
                     return bytes(values[-_ENDING_BYTES:].tobytes())
     return b""

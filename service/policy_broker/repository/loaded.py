@@ -1,14 +1,12 @@
-"""A model in memory, with its name and its batchers."""
+"""A model in memory, with its name and the queues of its policies."""
 
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakValueDictionary
 
-from policy_broker.inference.batcher import Batcher
 from policy_broker.inference.interface import Model
-from policy_broker_client.spec import BehaviorSpec
+from policy_broker.inference.scheduler import WorkQueue, policy_queue
 
 
 @dataclass(eq=False)
@@ -26,12 +24,18 @@ class LoadedModel:
     withdrawn: bool = False
     # The behaviors for which the behavior-initialized event has gone out.
     announced: set[str] = field(default_factory=set)
-    # By the id of their policy. Weak, so that the table holds only what is in use, and a policy never has two.
-    _batchers: WeakValueDictionary[int, Batcher] = field(default_factory=WeakValueDictionary)
-    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def batcher(self, spec: BehaviorSpec, *, deterministic: bool, extras: frozenset[str] = frozenset()) -> Batcher:
-        """Raises SpecMismatchError."""
-        policy = self.model.bind(spec, deterministic=deterministic, extras=extras)
-        with self._lock:
-            return self._batchers.setdefault(id(policy), Batcher(policy, self.on_run))
+    def __post_init__(self) -> None:
+        # Callers with the same policy share a queue, and so their batches.
+        self.queue_for: Callable[..., WorkQueue] = lru_cache(256)(partial(policy_queue, on_run=self.on_run))
+
+    def status(self) -> dict[str, Any]:
+        facts = self.model.facts
+        return {
+            "model": self.name,
+            "file": self.file_name,
+            "chosen_because": self.chosen_because,
+            "observations": dict(facts.observations),
+            "actions": str(facts.actions),
+            "memory_size": facts.memory_size,
+        }

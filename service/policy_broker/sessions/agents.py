@@ -1,93 +1,206 @@
-"""The agents of one policy session, each with the state of its current episode."""
+"""The agents of one policy session, each with its episode, its model and its memory."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
 
-from policy_broker.sessions.lanes import Lane
+from policy_broker.config.settings import SplitBy
+from policy_broker.sessions.routing import ModelBinding, Route
 from policy_broker.telemetry.session_report import SessionReport
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
 
 # An agent can leave with no `done` record. Past this many, the longest unheard are forgotten.
 MAX_REMEMBERED_AGENTS = 100_000
-# DecisionRequester's longest period: by then every agent of an adopted player has shown itself.
-_STEPS_TO_MEET_EVERYONE = 20
+# DecisionRequester's longest period. By then a reconnected player has shown every agent that decides regularly.
+_LONGEST_DECISION_PERIOD = 20
 
 
+@dataclass(slots=True)
+class Group:
+    """The agents of one Unity group that are in an episode."""
+
+    # Where the group falls in a split, from 0 to 1, and the binding that a member got last.
+    draw: float
+    binding: ModelBinding | None = None
+    members_by_model: Counter[str | None] = field(default_factory=Counter)
+    # The latest step up to which members played different models, or one of them idled.
+    mixed_until: int = 0
+
+
+@dataclass(slots=True, eq=False)
 class Agent:
-    __slots__ = ("episode_return", "group_return", "idled", "lane", "last_step", "length", "memory", "whole")
-
-    def __init__(self, lane: Lane | None, *, whole: bool) -> None:
-        self.lane = lane
-        # Empty until a model with memory has acted.
-        self.memory = b""
-        self.episode_return = 0.0
-        self.group_return = 0.0
-        self.idled = False
-        self.length = 0
-        self.last_step = 0
-        # Whether the episode has been seen from its start, on one lane.
-        self.whole = whole
+    id: int
+    group_id: int
+    first_step: int
+    # Whether one model has chosen every action of the episode, from its start.
+    whole: bool
+    # Whether the episode began before the player reconnected, so that its memory is lost.
+    is_resumed: bool
+    binding: ModelBinding | None = None
+    group: Group | None = None
+    # Empty until a model with memory has acted.
+    memory: bytes = b""
+    # By model, its memory from the other behaviors that it has had in this episode.
+    other_memories: Mapping[str | None, bytes] | None = None
+    episode_return: float = 0
+    group_return: float = 0
+    length: int = 0
+    last_step: int = 0
 
 
 class Agents:
-    def __init__(self, report: SessionReport, *, mid_run: bool) -> None:
+    def __init__(self, report: SessionReport, arrival: str, seed: object) -> None:
+        # The first agent of each id that the latest step started.
+        self.started: dict[int, Agent] = {}
         self._report = report
+        self._arrival = arrival
         self._by_id: dict[int, Agent] = {}
+        self._groups: dict[int, Group] = {}
         self._step = 0
-        # While it is a set, an id that is not in it belongs to an episode that began before we met the player.
-        self._met: set[int] | None = set() if mid_run else None
+        self._random = Random(ascii((seed, report.behavior, report.team)))
+        self._player_draw = Random(ascii((seed, report.behavior))).random()
+        # For a reconnected player: the ids that have been seen, and the lowest that it is known to have made since.
+        self._seen: set[int] | None = None if arrival == "hello" else set()
+        self._highest_seen = -(2**31)
+        self._first_new_id = 2**31
 
     def __len__(self) -> int:
         return len(self._by_id)
 
-    def lanes(self) -> set[Lane | None]:
-        return {agent.lane for agent in self._by_id.values()}
+    def bindings(self) -> set[ModelBinding | None]:
+        return {agent.binding for agent in self._by_id.values()}
 
-    def follow(self, records: Sequence[AgentRecord], lane: Lane | None) -> tuple[Sequence[int], list[Agent]]:
-        """Returns the rows that need an action, and their agents. New episodes start on `lane`.
+    def follow(self, records: Sequence[AgentRecord], step: int) -> tuple[Sequence[int], list[Agent]]:
+        """Ends and starts episodes. Returns the rows that need an action, and their agents.
 
         Order matters: one id can end an episode and start the next in the same list.
         """
-        step = self._step = self._step + 1
-        by_id = self._by_id
-        live = []
+        self._step = step
+        if self.started:
+            self.started = {}
+        find = self._by_id.get
+        live: list[Agent] = []
+        done_rows: list[int] = []
         for record in records:
-            agent = by_id.get(record.id) or self._start(record.id, lane)
+            agent = find(record.id) or self._start(record)
             agent.episode_return += record.reward
             agent.group_return += record.group_reward
             if record.done:
-                self._end(by_id.pop(record.id), record)
+                done_rows.append(len(live) + len(done_rows))
+                self._end(agent, record)
             else:
                 agent.length += 1
                 agent.last_step = step
                 live.append(agent)
-        if step == _STEPS_TO_MEET_EVERYONE:
-            self._met = None
-        if len(by_id) > MAX_REMEMBERED_AGENTS:
+        if len(self._by_id) > MAX_REMEMBERED_AGENTS:
             self._forget_longest_unheard()
-        if len(live) == len(records):
+        if not done_rows:
             return range(len(live)), live
-        return [row for row, record in enumerate(records) if not record.done], live
+        rows = list(range(len(records)))
+        for row in reversed(done_rows):
+            del rows[row]
+        return rows, live
 
-    def _start(self, agent_id: int, lane: Lane | None) -> Agent:
-        if self._met is None or agent_id in self._met:
-            agent = Agent(lane, whole=True)
-        else:
-            self._met.add(agent_id)
-            agent = Agent(None, whole=False)
-        self._by_id[agent_id] = agent
+    def bind(self, agent: Agent, route: Route, split_by: SplitBy) -> ModelBinding:
+        """An episode stays on its binding, so that memory never crosses models, unless that cannot serve it."""
+        old = agent.binding
+        if old and (old in route.bindings or (old.queue and old.shapes == route.bindings[0].shapes)):
+            return old
+        self._leave_group(agent)
+        group = None
+        if agent.group_id and self._by_id.get(agent.id) is agent:
+            group = self._groups.get(agent.group_id) or Group(self._random.random())
+        binding = agent.binding = self._choose(agent, group, route, split_by)
+        if group:
+            agent.group = self._groups[agent.group_id] = group
+            group.binding = binding
+            group.members_by_model[binding.model_name] += 1
+        if agent.memory:
+            self._report.memory_reset("model_changed")
+        elif agent.is_resumed and old is None and binding.fresh_memory:
+            self._report.memory_reset(self._arrival)
+        agent.memory = agent.other_memories.get(binding.model_name, b"") if agent.other_memories and not old else b""
+        agent.whole = agent.whole and agent.length == 1
+        return binding
+
+    def note_idle(self, agent: Agent) -> None:
+        agent.whole = False
+        if agent.group:
+            agent.group.mixed_until = self._step + 1
+
+    def hand_over(self, started: Mapping[int, Agent], step: int) -> None:
+        """Gives up the agents that another behavior has just started: they changed behavior with no `done`.
+
+        Unity's own inference keeps an agent's memory by model, whatever the behavior is called.
+        """
+        for agent_id in started.keys() & self._by_id.keys():
+            if (old := self._by_id[agent_id]).last_step < step:
+                self._remove(old)
+                new = started[agent_id]
+                new.whole = new.is_resumed = False
+                model = old.binding.model_name if old.binding else None
+                new.other_memories = {**(old.other_memories or {}), model: old.memory}
+
+    def _choose(self, agent: Agent, group: Group | None, route: Route, split_by: SplitBy) -> ModelBinding:
+        if len(route.bindings) == 1:
+            return route.bindings[0]
+        for binding in route.bindings if agent.other_memories else ():
+            if binding.model_name in (agent.other_memories or ()):
+                return binding
+        if split_by == "group" and group:
+            return group.binding if group.binding and group.binding in route.bindings else route.choose(group.draw)
+        return route.choose(self._player_draw if split_by == "player" else self._random.random())
+
+    def _start(self, record: AgentRecord) -> Agent:
+        is_resumed = self._seen is not None and self._began_earlier(record, self._seen)
+        agent = self._by_id[record.id] = Agent(record.id, record.group_id, self._step, not is_resumed, is_resumed)
+        self.started.setdefault(agent.id, agent)
         return agent
 
+    def _began_earlier(self, record: AgentRecord, seen: set[int]) -> bool:
+        """An agent that decides on demand can first show itself at any time, so a new id proves little. But Unity
+        counts ids up: one above all others, with no reward yet, that takes the place of an agent that left, is new."""
+        if record.id in seen or record.id >= self._first_new_id:
+            return False
+        replaces_another = self._step > _LONGEST_DECISION_PERIOD and len(seen) > len(self._by_id)
+        if replaces_another and record.id > self._highest_seen and not (record.reward or record.done):
+            self._first_new_id = record.id
+            return False
+        if len(seen) < MAX_REMEMBERED_AGENTS:
+            seen.add(record.id)
+        self._highest_seen = max(self._highest_seen, record.id)
+        return True
+
     def _end(self, agent: Agent, record: AgentRecord) -> None:
-        # A return tells of a model only if that model chose every action.
-        model = agent.lane.model_name if agent.lane and agent.whole and agent.length and not agent.idled else None
-        group_return = agent.group_return if record.group_id else None
+        # A return tells of a model only if that model chose every action, and a group's only if it did for them all.
+        model = agent.binding.model_name if agent.binding and agent.whole else None
+        group = agent.group if record.group_id == agent.group_id else None
+        is_one_model = group and len(group.members_by_model) == 1 and group.mixed_until <= agent.first_step
+        group_return = agent.group_return if is_one_model else None
         interrupted = record.max_step_reached
         self._report.episode_ended(model, agent.episode_return, group_return, agent.length, interrupted=interrupted)
+        self._remove(agent)
+
+    def _remove(self, agent: Agent) -> None:
+        del self._by_id[agent.id]
+        self._leave_group(agent)
+
+    def _leave_group(self, agent: Agent) -> None:
+        group, agent.group = agent.group, None
+        if group and agent.binding:
+            members = group.members_by_model
+            if len(members) > 1:
+                group.mixed_until = max(group.mixed_until, self._step)
+            members[agent.binding.model_name] -= 1
+            if not members[agent.binding.model_name]:
+                del members[agent.binding.model_name]
+            if not members:
+                del self._groups[agent.group_id]
 
     def _forget_longest_unheard(self) -> None:
-        by_recency = sorted(self._by_id.items(), key=lambda entry: entry[1].last_step, reverse=True)
-        kept = MAX_REMEMBERED_AGENTS * 3 // 4
-        self._by_id = dict(by_recency[:kept])
-        for _, agent in by_recency[kept:]:
+        by_recency = sorted(self._by_id.values(), key=lambda agent: agent.last_step, reverse=True)
+        for agent in by_recency[MAX_REMEMBERED_AGENTS * 3 // 4 :]:
+            self._remove(agent)
             if agent.memory:
                 self._report.memory_reset("forgotten")

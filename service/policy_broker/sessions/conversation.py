@@ -1,142 +1,138 @@
-"""Unity's conversation, free of any network: hello, a second call, steps, goodbye.
+"""How a player joins and leaves: the two calls of the handshake, a reconnection, a relay's retry, and the goodbye.
 
-- A player is refused only at its hello, or for a step that does not parse or is past a limit.
-- A hello always starts afresh. A step from a stranger is served too: the player has reconnected.
+- Only the handshake is refused for want of room, or because a proxy mixes players.
+- A step from an unknown connection is served: the player has reconnected.
 - A relay's repeated call gets the same reply and changes nothing.
 """
 
-from collections.abc import Hashable, Sequence
-from time import monotonic, perf_counter
-from typing import NamedTuple
+import secrets
+from collections.abc import Hashable
 
-from google.protobuf.message import DecodeError
-
+from policy_broker.calls import Call
 from policy_broker.config.environment_parameters import EnvironmentParameters
-from policy_broker.errors import MalformedRequestError, RefusalError, UnknownSessionError
+from policy_broker.errors import MalformedRequestError, PoolingProxyError, UnknownSessionError
 from policy_broker.protocol.handshake import Handshake, handshake_reply, read_handshake, setup_reply
-from policy_broker.sessions.context import Context
-from policy_broker.sessions.player import Player, Step
-from policy_broker.sessions.roster import Roster
-from policy_broker.telemetry.training_events import environment_event
+from policy_broker.repository.catalog import Catalog
+from policy_broker.sessions.agents import Agents
+from policy_broker.sessions.behavior_step import Recorder
+from policy_broker.sessions.initialized_events import environment_event
+from policy_broker.sessions.player import Player, admit_behavior
+from policy_broker.sessions.policy_session import PolicySession
+from policy_broker.sessions.registry import PlayerRegistry
+from policy_broker.sessions.routing import KnownActions, Router
+from policy_broker.telemetry.events import Analytics
+from policy_broker.telemetry.session_report import SessionReport
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import UnityRLInitializationOutputProto
 from policy_broker_client.stubs.communicator_objects.views_pb2 import Rows
 from policy_broker_client.wire.actions import step_reply
-from policy_broker_client.wire.field_count import count_fields
-from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK
-from policy_broker_client.wire.limits import LimitError
+from policy_broker_client.wire.handshake import STATUS_GOODBYE, STATUS_OK, split_behavior_key
+from policy_broker_client.wire.relayed import SEQUENCE_METADATA, SESSION_METADATA
 
+_REMEDY = (
+    "as happens behind a proxy that pools HTTP/2 connections. The broker tells games apart by connection: "
+    "run `policy-broker relay` beside each game, or have the proxy forward plain TCP"
+)
+SHARED_CONNECTION = f"several games use one connection, {_REMEDY}"
+_SPLIT_HANDSHAKE = f"the two calls of the handshake came on different connections, {_REMEDY}"
 # Keeps the seeds of one worker's players apart from another's.
 _SEEDS_PER_WORKER = 1_000_003
 
 
-class Call(NamedTuple):
-    request: bytes
-    # The caller's address and port.
-    peer: str
-    # From a relay: what names its player, and the number of this call.
-    session: Hashable | None = None
-    sequence: int = 0
+def identify(call: Call) -> tuple[Hashable, int]:
+    """What names the caller's player, and the number that a relay gave this call."""
+    metadata = call.metadata
+    if SESSION_METADATA not in metadata:
+        return call.peer, 0
+    sequence = metadata.get(SEQUENCE_METADATA, "")
+    if not (sequence.isdecimal() and len(sequence) < 20):
+        raise MalformedRequestError(f"{SEQUENCE_METADATA} must be a whole number")
+    return _player_key(call), int(sequence)
 
 
-class _Pending(NamedTuple):
-    call: Call
-    player: Player
-    step: Step
+def _player_key(call: Call) -> Hashable:
+    secret = call.metadata.get(SESSION_METADATA)
+    return call.peer if secret is None else (call.metadata.get("authorization"), secret)
 
 
 class Conversations:
-    def __init__(self, context: Context, roster: Roster, parameters: EnvironmentParameters, worker: int) -> None:
+    def __init__(
+        self,
+        registry: PlayerRegistry,
+        catalog: Catalog,
+        parameters: EnvironmentParameters,
+        analytics: Analytics,
+        recorder: Recorder | None,
+        worker: int,
+    ) -> None:
+        self.registry = registry
         self.torch_version = ""
-        self._context = context
-        self._roster = roster
-        seed = context.settings.seed
-        self._seed = context.random.getrandbits(31) if seed is None else seed
-        self._first_player = worker * _SEEDS_PER_WORKER
+        self._catalog = catalog
         self._parameters = parameters
-        self._observe_decode = context.analytics.metrics.stage("decode")
-        self._observe_total = context.analytics.metrics.stage("total")
+        self._analytics = analytics
+        self._recorder = recorder
+        self._known_actions = KnownActions()
+        self._seed = secrets.randbits(31) if catalog.settings.seed is None else catalog.settings.seed
+        self._first_player = worker * _SEEDS_PER_WORKER
 
-    def exchange(self, calls: Sequence[Call]) -> list[bytes | Exception]:
-        """Answers calls from different players, batching their agents. A call that fails leaves the others alone."""
-        started = perf_counter()
-        begun: list[bytes | Exception | _Pending] = []
-        for call in calls:
-            try:
-                begun.append(self._begin(call))
-            except DecodeError:
-                begun.append(MalformedRequestError("the request is not a UnityMessageProto"))
-            except (LimitError, RefusalError) as refusal:
-                # A traceback would tie the request into a cycle, and the collector does not run for bytes.
-                refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None
-                begun.append(refusal)
-            except Exception as error:
-                begun.append(error)
-        return [self._finish(each, started) if isinstance(each, _Pending) else each for each in begun]
+    def player_of(self, call: Call) -> Player | None:
+        return self.registry.get(_player_key(call))
 
-    def _begin(self, call: Call) -> bytes | _Pending:
-        started = perf_counter()
-        count_fields(call.request)
-        message = Rows.FromString(call.request)
-        status, output, key = message.header.status, message.output, call.session or call.peer
+    def answer(self, call: Call, message: Rows) -> bytes | Player:
+        """The reply or, for the step of a player that has reconnected, that player."""
+        key, sequence = identify(call)
+        status, output, is_relayed = message.header.status, message.output, key != call.peer
         if status == STATUS_GOODBYE:
-            self._roster.leave(key, "goodbye")
+            self.registry.leave(key, "goodbye")
             return step_reply()
         if status != STATUS_OK:
             raise MalformedRequestError(f"the header's status is {status}, where Unity sends 200 or 400")
-        is_step = output.HasField("step")
+        player, is_step = self.registry.get(key), output.HasField("step")
         if not is_step and output.HasField("initialization"):
-            return self._handshake(call, key, output.initialization)
-
-        player = self._roster.get(key) or self._adopt(call)
-        player.lock.acquire()
-        pending = None
-        try:
-            player.last_heard, player.peer, player.connected = monotonic(), call.peer, True
-            if call.session and call.sequence != player.sequence + 1:
-                return self._repeat(call, player)
+            if player and not (is_relayed or player.was_refused):
+                raise PoolingProxyError(SHARED_CONNECTION)
+            return self._handshake(call, output.initialization)
+        if player is None:
+            if is_relayed:
+                raise UnknownSessionError("unknown session: repeat the handshake")
             if not is_step:
-                frames = self._parameters.frames(self._seed, self._first_player + player.number)
-                player.sequence, player.last_reply = call.sequence, setup_reply(self._context.settings, frames)
-                return player.last_reply
-            pending = _Pending(call, player, player.begin(output, call.request))
-            self._observe_decode(perf_counter() - started)
-            return pending
-        finally:
-            if pending is None:
-                player.lock.release()
+                raise PoolingProxyError(_SPLIT_HANDSHAKE)
+            return self.registry.join(key, Handshake("reconnect"), call.peer)
 
-    def _finish(self, pending: _Pending, started: float) -> bytes:
-        call, player, step = pending
-        try:
-            reply = player.finish(step)
-            if call.session:
-                player.sequence, player.last_reply = call.sequence, reply
-        finally:
-            player.lock.release()
-        self._observe_total(perf_counter() - started)
-        return reply
-
-    def _handshake(self, call: Call, key: Hashable, request: bytes) -> bytes:
-        handshake = read_handshake(UnityRLInitializationOutputProto.FromString(request), resumed=call.sequence > 0)
-        player = self._roster.join(key, handshake, call.peer)
-        settings = self._context.settings
-        if not handshake.mid_run:
-            event = environment_event(
-                settings, self._parameters.values(), self.torch_version, len(self._roster.present())
-            )
-            versions = handshake.package_text, handshake.communication_text
-            self._context.analytics.environment_initialized(event, "broker", *versions)
-        player.sequence = call.sequence
-        player.last_reply = handshake_reply(settings, (self._seed + self._first_player + player.number - 1) % 2**31)
+        player.hear(call.peer)
+        player.is_in_handshake = False
+        if not is_relayed or sequence == player.sequence + 1:
+            frames = self._parameters.frames(self._seed, self._first_player + player.number)
+            player.sequence, player.last_reply = sequence, setup_reply(self._catalog.settings, frames)
+        elif sequence == player.sequence:
+            self._analytics.metrics.retries.inc()
+        else:
+            raise UnknownSessionError(f"call {sequence} does not follow call {player.sequence}: repeat the handshake")
         return player.last_reply
 
-    def _adopt(self, call: Call) -> Player:
-        if call.session:
-            raise UnknownSessionError("unknown session: repeat the hello")
-        return self._roster.join(call.peer, Handshake("reconnect"), call.peer)
+    def open_session(self, player: Player, key: str) -> PolicySession:
+        admit_behavior(key, player.sessions)
+        behavior, team = split_behavior_key(key)
+        handshake, recorder, seed = player.handshake, self._recorder, (self._seed, self._first_player + player.number)
+        report = SessionReport(self._analytics, player.number, behavior, team)
+        extras = recorder.extras if recorder else frozenset()
+        router = Router(self._catalog, self._known_actions, report, player.actions.get(key), extras, seed)
+        agents = Agents(report, handshake.arrival, seed)
+        track = recorder.open(player.number, behavior, team, mid_run=handshake.mid_run) if recorder else None
+        session = PolicySession(
+            key, handshake, self._catalog.settings.behavior(behavior), router, agents, report, track
+        )
+        player.sessions = player.sessions | {key: session}
+        return session
 
-    def _repeat(self, call: Call, player: Player) -> bytes:
-        if call.sequence != player.sequence:
-            raise UnknownSessionError(f"call {call.sequence} does not follow call {player.sequence}: repeat the hello")
-        self._context.analytics.metrics.retries.inc()
+    def _handshake(self, call: Call, request: bytes) -> bytes:
+        key, sequence = identify(call)
+        handshake = read_handshake(UnityRLInitializationOutputProto.FromString(request), resumed=sequence > 0)
+        player, settings = self.registry.join(key, handshake, call.peer), self._catalog.settings
+        if not handshake.mid_run:
+            players = len(self.registry.present())
+            event = environment_event(settings, self._parameters.values(), self.torch_version, players)
+            versions = handshake.package_text, handshake.communication_text
+            self._analytics.environment_initialized(event, "broker", *versions)
+        player.sequence, player.is_in_handshake = sequence, not handshake.mid_run
+        player.last_reply = handshake_reply(settings, (self._seed + self._first_player + player.number - 1) % 2**31)
         return player.last_reply

@@ -1,228 +1,207 @@
 """One behavior of one player. Every agent that asks gets an action: its model's, or the counted idle one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from policy_broker.config.settings import BehaviorSettings
 from policy_broker.inference.batch import Batch, Decisions, Fault
-from policy_broker.inference.batcher import Job
 from policy_broker.protocol.decoding import ObservationDecoder, Observed
 from policy_broker.protocol.handshake import Handshake
 from policy_broker.sessions.agents import Agent, Agents
-from policy_broker.sessions.context import Context
-from policy_broker.sessions.lanes import Engine, Lane, Route, Router
-from policy_broker.sessions.turn import Acted, Answer
+from policy_broker.sessions.behavior_step import BehaviorStep, ModelRun, Track
+from policy_broker.sessions.routing import ModelBinding, Router
 from policy_broker.telemetry.session_report import Fallback, SessionReport
 from policy_broker_client import logs
 from policy_broker_client.spec import ActionSpec
-from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
 from policy_broker_client.wire.actions import ActionEncoder, idle_actions, read_masks
-from policy_broker_client.wire.handshake import split_behavior_key
-
-_FAULTS = {fault: Fallback[fault.name] for fault in Fault}
-
-
-@dataclass(slots=True)
-class _Run:
-    """The agents of one turn that one model acts for."""
-
-    engine: Engine
-    places: Sequence[int]
-    agents: list[Agent]
-    job: Job
-
-
-@dataclass(slots=True)
-class Turn:
-    records: Sequence[AgentRecord]
-    observed: list[Observed]
-    live: Sequence[int]
-    agents: list[Agent]
-    runs: list[_Run] = field(default_factory=list)
-    idle: set[int] = field(default_factory=set)
-
-    def masks(self, places: Sequence[int]) -> list[bytes]:
-        if len(places) == len(self.records):
-            return [record.action_mask for record in self.records]
-        return [self.records[self.live[place]].action_mask for place in places]
+from policy_broker_client.wire.limits import MAX_AGENTS_PER_STEP
 
 
 class PolicySession:
     def __init__(
-        self, context: Context, player: int, handshake: Handshake, key: str, actions: ActionSpec | None
+        self,
+        key: str,
+        handshake: Handshake,
+        settings: BehaviorSettings,
+        router: Router,
+        agents: Agents,
+        report: SessionReport,
+        track: Track | None,
     ) -> None:
-        self.behavior, team = split_behavior_key(key)
-        true_images = context.settings.behavior(self.behavior).uncompressed_images == "true_image"
-        self.decoder = ObservationDecoder(handshake.package, true_images)
-        self._player = player
         self.key = key
-        self._handshake = handshake
-        self._report = SessionReport(context.analytics, player, self.behavior, team)
-        self._router = Router(context, self.behavior, team, actions, self._report)
-        self._agents = Agents(self._report, mid_run=handshake.mid_run)
+        self.behavior = report.behavior
+        self.agents = agents
+        self.decoder = ObservationDecoder(handshake.package, settings.uncompressed_images == "true_image")
+        self._communication = handshake.communication
+        self._split_by = settings.split_by
+        self._router = router
+        self._report = report
+        self._track = track
         self._encoder: ActionEncoder | None = None
-        self._observe_queue = context.analytics.metrics.stage("queue")
-        self._has_decided = False
-        recorder = context.recorder
-        self._track = recorder.open(player, self.behavior, team, mid_run=handshake.mid_run) if recorder else None
-
-    @property
-    def agent_count(self) -> int:
-        return len(self._agents)
+        self._decided_steps = 0
 
     def reply_size(self, agents: int) -> int:
-        encoder = self._encoder or self._make_encoder()
+        encoder = self._current_encoder()
         return encoder.size(agents) if encoder else 0
 
-    def begin(self, records: Sequence[AgentRecord], observed: list[Observed]) -> Turn:
-        """Queues the work for each model. Nothing runs before `finish`."""
-        first = observed[0]
+    def route(self, step: BehaviorStep) -> None:
+        """Gives each agent of `step` a model, and fills in `step.runs`."""
+        agents, first = step.agents, step.observed[0]
         route = self._router.route(first.layout.shapes)
-        only_lane = route.lanes[0] if len(route.lanes) == 1 else None
-        turn = Turn(records, observed, *self._agents.follow(records, only_lane))
-        if not turn.agents:
-            return turn
-        if only_lane and len(observed) == 1 and not first.errors and {a.lane for a in turn.agents} == {only_lane}:
-            self._submit(turn, only_lane, first, turn.live, range(len(turn.agents)), turn.agents)
+        if not agents:
+            return
+        self._decided_steps += 1
+        binding = route.bindings[0]
+        is_uniform = len(step.observed) == 1 and not first.errors
+        if is_uniform and (others := [agent for agent in agents if agent.binding is not binding]):
+            is_uniform = {self.agents.bind(agent, route, self._split_by) for agent in others} == {binding}
+        if is_uniform:
+            self._add_run(step, binding, first, step.live, range(len(agents)), agents)
         else:
-            self._divide(turn)
-        if not self._has_decided:
-            self._has_decided = True
-            self._report.first_decision(first.layout.sensors, self._router.actions)
-        return turn
+            self._divide(step)
+        if self._decided_steps == 1:
+            self._report.first_decision([sensor.describe() for sensor in first.layout.sensors], self._router.actions)
 
-    def finish(self, turn: Turn) -> bytes:
-        """Returns this behavior's entry of the reply. It is empty if there is nobody, or no known way, to answer."""
-        results = [(run, decisions) for run in turn.runs if (decisions := self._collect(turn, run))]
-        if len(results) == 1 and not turn.idle:
-            continuous, discrete = results[0][1].continuous, results[0][1].discrete
+    def reply(self, step: BehaviorStep) -> bytes:
+        """This behavior's entry of the reply. It is empty if there is nobody, or no known way, to answer."""
+        for run in step.runs:
+            self._apply(step, run)
+        step.actions = self._router.actions
+        if len(step.runs) == 1 and not step.idle and (decisions := step.runs[0].result):
+            step.continuous, step.discrete = decisions.continuous, decisions.discrete
         else:
-            continuous, discrete = idle_actions(self._router.actions or ActionSpec(), turn.masks(range(len(turn.live))))
-            for run, decisions in results:
-                sound = ~np.isin(run.places, list(turn.idle))
-                places = np.asarray(run.places)[sound]
-                continuous[places], discrete[places] = decisions.continuous[sound], decisions.discrete[sound]
+            self._merge(step)
         if self._track:
-            acted = [Acted(run.engine.model.name, run.places, decisions.extras) for run, decisions in results]
-            actions = self._router.actions
-            self._track.append(
-                Answer(turn.records, turn.observed, turn.live, actions, continuous, discrete, acted, turn.idle)
-            )
-        encoder = self._encoder or self._make_encoder()
-        return encoder.encode(continuous, discrete) if encoder and turn.agents else b""
+            self._track.append(step)
+        encoder = self._current_encoder()
+        return encoder.encode(step.continuous, step.discrete) if encoder and step.agents else b""
 
-    def give_up(self, records: Sequence[AgentRecord]) -> bytes:
-        """The entry of the reply after a fault of our own: idle actions for everyone."""
+    def idle_reply(self, step: BehaviorStep, reason: Fallback, detail: str) -> bytes:
+        """In place of `reply`: idle actions for everyone, however far the step got."""
         if self._track:
-            self._track.skip(records)
-        masks = [record.action_mask for record in records if not record.done]
-        self._report.idled(Fallback.INTERNAL_ERROR, "the broker failed; its log has the traceback", len(masks))
-        encoder, actions = self._encoder or self._make_encoder(), self._router.actions
-        return encoder.encode(*idle_actions(actions, masks)) if encoder and actions and masks else b""
+            self._track.skip(step.records)
+        masks = [record.action_mask for record in step.records if not record.done]
+        self._report.idled(reason, detail, len(masks))
+        encoder = self._current_encoder()
+        return encoder.encode(*idle_actions(encoder.actions, masks)) if encoder and masks else b""
 
-    def tidy(self) -> None:
-        self._router.tidy(self._agents.lanes)
+    def release_replaced_models(self) -> None:
+        self._router.release_replaced(self.agents.bindings)
 
     def close(self) -> None:
         if self._track:
             self._track.close()
 
     def status(self) -> dict[str, Any]:
-        return self._report.status() | {"agents": len(self._agents), "models": self._router.model_names()}
+        return self._report.status() | {
+            "agents": len(self.agents),
+            "models": self._router.model_names(),
+            "actions_verified": self._router.are_actions_verified,
+        }
 
-    def _make_encoder(self) -> ActionEncoder | None:
-        if self._router.actions is not None:
-            self._encoder = ActionEncoder(self.key, self._router.actions, self._handshake.communication)
+    def _current_encoder(self) -> ActionEncoder | None:
+        actions = self._router.actions
+        if actions is not None and (self._encoder is None or self._encoder.actions is not actions):
+            self._encoder = ActionEncoder(self.key, actions, self._communication)
         return self._encoder
 
-    def _divide(self, turn: Turn) -> None:
-        place_of = {row: place for place, row in enumerate(turn.live)}
-        for observed in turn.observed:
+    def _divide(self, step: BehaviorStep) -> None:
+        """For agents that differ in their sensors or their models, or whose observations cannot be read."""
+        action_index_of = {row: index for index, row in enumerate(step.live)}
+        for observed in step.observed:
             route = self._router.route(observed.layout.shapes)
-            members: dict[Lane, list[tuple[int, int]]] = {}
-            for index, row in enumerate(observed.rows):
-                if (place := place_of.get(row)) is None:
+            members: dict[ModelBinding, list[tuple[int, int]]] = {}
+            unreadable = []
+            for position, row in enumerate(observed.rows):
+                if (index := action_index_of.get(row)) is None:
                     continue
-                if index in observed.errors:
-                    self._idle(turn, [place], Fallback.UNREADABLE_OBSERVATION, observed.errors[index])
+                if position in observed.errors:
+                    unreadable.append((position, index))
                 else:
-                    members.setdefault(self._lane_for(turn.agents[place], route), []).append((index, place))
-            for lane, pairs in members.items():
-                indices, places = zip(*pairs, strict=True)
-                self._submit(turn, lane, observed, indices, places, [turn.agents[place] for place in places])
+                    binding = self.agents.bind(step.agents[index], route, self._split_by)
+                    members.setdefault(binding, []).append((position, index))
+            if unreadable:
+                positions, indices = zip(*unreadable, strict=True)
+                self._idle(step, indices, Fallback.UNREADABLE_OBSERVATION, observed.errors[positions[0]])
+            for binding, pairs in members.items():
+                positions, indices = zip(*pairs, strict=True)
+                self._add_run(step, binding, observed, positions, indices, [step.agents[index] for index in indices])
 
-    def _lane_for(self, agent: Agent, route: Route) -> Lane:
-        """An episode stays on its lane, so that memory never crosses models, unless that lane cannot serve it."""
-        old = agent.lane
-        if old and (old in route.lanes or (old.engine and old.shapes == route.lanes[0].shapes)):
-            return old
-        lane = agent.lane = self._router.choose(route)
-        if agent.memory:
-            self._report.memory_reset("model_changed")
-        elif old is None and not agent.whole and lane.engine and lane.engine.fresh_memory:
-            self._report.memory_reset(self._handshake.arrival)
-        agent.memory = b""
-        agent.whole = agent.whole and agent.length == 1
-        return lane
-
-    def _submit(
+    def _add_run(
         self,
-        turn: Turn,
-        lane: Lane,
+        step: BehaviorStep,
+        binding: ModelBinding,
         observed: Observed,
-        indices: Sequence[int],
-        places: Sequence[int],
+        positions: Sequence[int],
+        action_indices: Sequence[int],
         agents: list[Agent],
     ) -> None:
-        engine = lane.engine
-        if engine is None:
-            self._idle(turn, places, lane.idle_reason, lane.idle_detail)
+        """`positions` are the agents' places in `observed`."""
+        if binding.queue is None:
+            self._idle(step, action_indices, binding.idle_reason, binding.idle_detail)
             return
+        count = len(agents)
         batch = Batch(observed.vectors, observed.tensors)
-        if len(indices) < len(observed.rows):
-            batch = batch.take(list(indices))
-        if engine.mask_width:
-            masks = turn.masks(places)
-            batch.allowed, wrong = read_masks(masks, engine.mask_width)
+        if count < len(observed.rows):
+            batch = batch.take(np.array(positions))
+        if binding.mask_width:
+            masks = step.masks(action_indices)
+            batch.allowed, wrong = read_masks(masks, binding.mask_width)
             if wrong:
-                detail = f"a mask of {len(masks[wrong[0]])} actions came, where {engine.mask_width} were expected"
-                self._idle(turn, [places[index] for index in wrong], Fallback.INVALID_MASK, detail)
-        if fresh := engine.fresh_memory:
+                detail = f"a mask of {len(masks[wrong[0]])} actions came, where {binding.mask_width} were expected"
+                self._idle(step, [action_indices[row] for row in wrong], Fallback.INVALID_MASK, detail)
+        if fresh := binding.fresh_memory:
             memories = bytearray().join([agent.memory or fresh for agent in agents])
-            batch.memory = np.ndarray((len(agents), len(fresh) // 4), np.float32, memories)
-        turn.runs.append(_Run(engine, places, agents, engine.batcher.submit(batch, self._player)))
+            batch.memory = np.ndarray((count, len(fresh) // 4), np.float32, memories)
+        if binding.noise_key is not None:
+            first_key = binding.noise_key + self._decided_steps * MAX_AGENTS_PER_STEP
+            batch.noise_keys = np.array(action_indices, np.uint64) + np.uint64(first_key)
+        run = ModelRun(binding.queue, batch, count * (observed.layout.width + 1))
+        run.binding, run.action_indices, run.agents = binding, action_indices, agents
+        step.runs.append(run)
 
-    def _collect(self, turn: Turn, run: _Run) -> Decisions | None:
-        try:
-            decisions = run.engine.batcher.wait(run.job)
-        except Exception as error:
+    def _apply(self, step: BehaviorStep, run: ModelRun) -> None:
+        """Keeps the memory of each agent that got an action, and counts it."""
+        decisions = run.result
+        if decisions is None:
             if not self._report.has_idled(Fallback.INTERNAL_ERROR):
-                logs.exception("inference_failed", model=run.engine.model.name)
-            self._idle(turn, run.places, Fallback.INTERNAL_ERROR, f"the model failed with {type(error).__name__}")
-            return None
-        self._observe_queue(run.job.started - run.job.submitted)
+                logs.exception("inference_failed", run.error, model=run.binding.model_name)
+            detail = f"the model failed with {type(run.error).__name__}"
+            self._idle(step, run.action_indices, Fallback.INTERNAL_ERROR, detail)
+            return
         if decisions.faults is not None:
-            for fault, reason in _FAULTS.items():
-                if rows := np.flatnonzero(decisions.faults == fault).tolist():
-                    places = [run.places[row] for row in rows]
-                    agent_id = turn.records[turn.live[places[0]]].id
-                    self._idle(turn, places, reason, f"agent {agent_id}: {decisions.explain(rows[0])}")
-        idle = turn.idle.intersection(run.places) if turn.idle else ()
+            self._idle_faulty(step, run, decisions)
+        idle = step.idle.intersection(run.action_indices) if step.idle else ()
         if decisions.memory is not None:
-            memories = decisions.memory.view(f"V{len(run.engine.fresh_memory)}").ravel().tolist()
-            for place, agent, memory in zip(run.places, run.agents, memories, strict=True):
-                if place not in idle:
+            memories = decisions.memory.view(f"V{len(run.binding.fresh_memory)}").ravel().tolist()
+            for index, agent, memory in zip(run.action_indices, run.agents, memories, strict=True):
+                if index not in idle:
                     agent.memory = memory
-        decided = len(run.places) - len(idle)
-        run.engine.count_decisions(decided)
-        self._report.decisions += decided
-        return decisions
+        decided = len(run.agents) - len(idle)
+        run.binding.count_decisions(decided)
+        self._report.decided(decided, run.waited)
 
-    def _idle(self, turn: Turn, places: Sequence[int], reason: Fallback, detail: str) -> None:
-        if added := set(places) - turn.idle:
-            turn.idle |= added
-            for place in added:
-                turn.agents[place].idled = True
+    def _merge(self, step: BehaviorStep) -> None:
+        masks = step.masks(range(len(step.live)))
+        step.continuous, step.discrete = idle_actions(step.actions or ActionSpec(), masks)
+        for run in step.runs:
+            if run.result:
+                sound = [row for row, index in enumerate(run.action_indices) if index not in step.idle]
+                indices = [run.action_indices[row] for row in sound]
+                step.continuous[indices] = run.result.continuous[sound]
+                step.discrete[indices] = run.result.discrete[sound]
+
+    def _idle_faulty(self, step: BehaviorStep, run: ModelRun, decisions: Decisions) -> None:
+        for fault in Fault:
+            if rows := np.flatnonzero(decisions.faults == fault).tolist():
+                detail = f"agent {run.agents[rows[0]].id}: {decisions.explain(rows[0])}"
+                self._idle(step, [run.action_indices[row] for row in rows], Fallback[fault.name], detail)
+
+    def _idle(self, step: BehaviorStep, action_indices: Sequence[int], reason: Fallback, detail: str) -> None:
+        if added := set(action_indices) - step.idle:
+            step.idle |= added
+            for index in added:
+                self.agents.note_idle(step.agents[index])
             self._report.idled(reason, detail, len(added))

@@ -1,6 +1,7 @@
 """Publishes each initialized event three ways: as a metric, as a log line, and among the recent ones in /status."""
 
 import json
+import re
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -8,9 +9,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from policy_broker.protocol.sensors import Sensor
-from policy_broker.telemetry.metrics import BEHAVIOR_FIELDS, ENVIRONMENT_FIELDS, MAX_LABEL_LENGTH, Metrics
-from policy_broker.telemetry.training_events import UNKNOWN, without_paths
+from policy_broker.telemetry.metrics import BEHAVIOR_FIELDS, ENVIRONMENT_FIELDS, Metrics
+from policy_broker.telemetry.series import MAX_LABEL_LENGTH
 from policy_broker_client import logs
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects.training_analytics_pb2 import (
@@ -22,6 +22,9 @@ RECENT_EVENTS_OF_A_KIND = 50
 # The players that /status still shows after they have left.
 RECENT_DEPARTURES = 50
 _MAX_OPTIONS_LENGTH = 2**16
+UNKNOWN = "unknown"
+_PRIVATE_KEY = re.compile(r"path|dir$|folder|token|tls_|env_args|initialize_from", re.IGNORECASE)
+_SEPARATOR = re.compile(r"[/\\]")
 
 
 class Analytics:
@@ -31,13 +34,13 @@ class Analytics:
         self._recent: dict[str, deque[dict[str, Any]]] = {}
 
     def recent(self) -> list[dict[str, Any]]:
-        events = [event for kind in self._recent.copy().values() for event in kind.copy()]
+        events = [event for kind in self._recent.values() for event in kind]
         return sorted(events, key=lambda event: event["time"])
 
     def environment_initialized(
         self, message: TrainingEnvironmentInitialized, source: str, package: str = "", communication: str = ""
     ) -> None:
-        """`source` is "broker" or "trainer". The versions are those in a player's hello."""
+        """`source` is "broker" or "trainer". The versions are those in a player's handshake."""
         labels = {
             "source": source,
             "unity_package_version": package[:MAX_LABEL_LENGTH] or UNKNOWN,
@@ -58,13 +61,12 @@ class Analytics:
         self._publish("behavior_initialized", **labels, model=model, config=_options(message.config))
 
     def remote_policy_initialized(
-        self, player: int, behavior: str, sensors: Sequence[Sensor], actions: ActionSpec | None
+        self, player: int, behavior: str, sensors: Sequence[dict[str, Any]], actions: ActionSpec | None
     ) -> None:
-        compression = ["png" if sensor.compressed else "none" for sensor in sensors]
         self.metrics.remote_policy_initialized.labels(
             behavior,
-            ",".join("x".join(map(str, sensor.declared_shape)) for sensor in sensors) or "none",
-            "png" if "png" in compression else "none",
+            ",".join("x".join(map(str, sensor["shape"])) for sensor in sensors) or "none",
+            "png" if any(sensor["compression"] == "png" for sensor in sensors) else "none",
             str(actions.continuous) if actions else UNKNOWN,
             (",".join(map(str, actions.branches)) or "none") if actions else UNKNOWN,
         ).inc()
@@ -72,16 +74,7 @@ class Analytics:
             "remote_policy_initialized",
             player=player,
             behavior=behavior,
-            sensors=[
-                {
-                    "name": sensor.name,
-                    "shape": sensor.declared_shape,
-                    "dimension_properties": sensor.dimension_properties,
-                    "compression": kind,
-                    "observation_type": "goal_signal" if sensor.goal_signal else "default",
-                }
-                for sensor, kind in zip(sensors, compression, strict=True)
-            ],
+            sensors=sensors,
             continuous_actions=actions.continuous if actions else UNKNOWN,
             discrete_branches=actions.branches if actions else UNKNOWN,
         )
@@ -90,6 +83,14 @@ class Analytics:
         logs.info(event, **fields)
         recent = self._recent.setdefault(event, deque(maxlen=RECENT_EVENTS_OF_A_KIND))
         recent.append({"event": event, "time": time.time(), **fields})
+
+
+def without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_paths(inner) for key, inner in value.items() if not _PRIVATE_KEY.search(str(key))}
+    if isinstance(value, list):
+        return [without_paths(inner) for inner in value]
+    return None if isinstance(value, str) and _SEPARATOR.search(value) else value
 
 
 def _fields(message: Message, names: Sequence[str]) -> dict[str, object]:

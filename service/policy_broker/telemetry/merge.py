@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client.metrics_core import Metric
 
 from policy_broker.telemetry.events import RECENT_DEPARTURES, RECENT_EVENTS_OF_A_KIND
-from policy_broker.telemetry.metrics import MAX_SERIES_PER_METRIC
+from policy_broker.telemetry.series import MAX_SERIES_PER_METRIC
 from policy_broker_client.version import __version__
 
 # The gauges that hold a latest value, of which a sum would mean nothing.

@@ -1,22 +1,15 @@
 """Every Prometheus metric of the broker. docs/metrics.md explains them."""
 
-import threading
 from collections.abc import Callable, Collection
-from typing import Any, Generic, Protocol, TypeVar, cast
+from functools import partial
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Summary, disable_created_metrics
+from prometheus_client.metrics_core import Metric
 
-from policy_broker.telemetry.histogram import Histogram
-from policy_broker_client.logs import printable
+from policy_broker.telemetry.series import Counter, Family, Gauge, Histogram, S, Summary
 
-MAX_SERIES_PER_METRIC = 1000
-MAX_LABEL_LENGTH = 200
-OVERFLOW = "(other)"
 # Replaced models keep their series for a while, so that their last values are scraped.
 RETIRED_MODELS_KEPT = 20
-# The broker chooses these values from short lists, so they stay as they are when the others overflow.
-_OWN_LABELS = {"aggregation", "ending", "reason", "result", "source", "stage"}
-
 SECONDS_BUCKETS = (5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
 BEHAVIOR_FIELDS = (
     "trainer_type",
@@ -42,56 +35,10 @@ ENVIRONMENT_FIELDS = (
     "num_environment_parameters",
 )
 
-M = TypeVar("M", covariant=True)
-disable_created_metrics()
-
-
-class Labelled(Protocol[M]):
-    def labels(self, *values: str) -> M: ...
-
-    def remove(self, *values: str) -> None: ...
-
-
-class Family(Generic[M]):
-    """A metric whose label values may be users' text: they are escaped and cut, and their number is bounded."""
-
-    def __init__(self, metric: Labelled[M], names: tuple[str, ...]) -> None:
-        self._metric = metric
-        self._names = names
-        self._children: dict[tuple[str, ...], M] = {} if names else {(): cast(M, metric)}
-        self._lock = threading.Lock()
-
-    def labels(self, *values: str) -> M:
-        if child := self._children.get(values):
-            return child
-        values = tuple(map(_label, values))
-        with self._lock:
-            if values not in self._children and len(self._children) >= MAX_SERIES_PER_METRIC:
-                values = tuple(v if n in _OWN_LABELS else OVERFLOW for n, v in zip(self._names, values, strict=True))
-            return self._children.setdefault(values, self._metric.labels(*values))
-
-    def children(self) -> list[M]:
-        return list(self._children.values())
-
-    def remove_model(self, model: str) -> None:
-        if "model" in self._names:
-            position = self._names.index("model")
-            with self._lock:
-                for values in [values for values in self._children if values[position] == _label(model)]:
-                    del self._children[values]
-                    self._metric.remove(*values)
-
-
-def _label(text: str) -> str:
-    text = printable(text[:MAX_LABEL_LENGTH] + text[MAX_LABEL_LENGTH:][-9:])
-    # The end is kept, since that is where a model's digest stands.
-    return text if len(text) <= MAX_LABEL_LENGTH else f"{text[: MAX_LABEL_LENGTH - 10]}…{text[-9:]}"
-
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        self._families: list[Family[Any]] = []
+        self.families: list[Family[Any]] = []
         self._models: dict[str, None] = {}
         add = self.add
 
@@ -123,31 +70,28 @@ class Metrics:
             Counter, "retried_steps", "Steps that a relay repeated and that were not run again."
         ).labels()
 
-        by_model = ("behavior", "model")
+        by_model, by_team = ("behavior", "model"), ("behavior", "team", "model")
         self.decisions = add(Counter, "decisions", "Actions that a model chose.", by_model)
         self.fallbacks = add(Counter, "fallback_actions", "Idle actions sent.", ("behavior", "reason"))
         self.memory_resets = add(
             Counter, "memory_resets", "Agents that lost their memory in mid-episode.", ("behavior", "reason")
         )
-        self.episodes = add(Counter, "episodes", "Episodes ended.", (*by_model, "ending"))
-        self.episode_return = add(Summary, "episode_return", "Returns of episodes that one model played.", by_model)
+        self.episodes = add(Counter, "episodes", "Episodes ended.", (*by_team, "ending"))
+        self.episode_return = add(Summary, "episode_return", "Returns of episodes that one model played.", by_team)
         self.episode_group_return = add(
-            Summary, "episode_group_return", "Group rewards of those episodes, for agents in a group.", by_model
+            Summary, "episode_group_return", "Group rewards of those episodes, for agents in a group.", by_team
         )
         self.episode_length = add(
-            Summary, "episode_length_decisions", "Lengths of episodes that one model played.", by_model
+            Summary, "episode_length_decisions", "Lengths of episodes that one model played.", by_team
         )
 
-        self.step_seconds = add(
-            Histogram, "step_duration_seconds", "Time in each stage of a step.", ("stage",), buckets=SECONDS_BUCKETS
-        )
-        self.batch_size = add(
-            Histogram, "batch_size", "Agents in one run of a model.", ("model",), buckets=[4**n for n in range(8)]
-        )
+        seconds, sizes = partial(Histogram, SECONDS_BUCKETS), partial(Histogram, [4**n for n in range(8)])
+        self.step_seconds = add(seconds, "step_duration_seconds", "Time in each stage of a step.", ("stage",))
+        self.batch_size = add(sizes, "batch_size", "Agents in one run of a model.", ("model",))
         self.model_loads = add(Counter, "model_loads", "Model files read.", ("result",))
         self.models_loaded = add(Gauge, "models_loaded", "Models that are loaded for new episodes.").labels()
         self.refused_models = add(Gauge, "refused_models", "Model files that are refused or absent.").labels()
-        self.model_misfits = add(
+        self.spec_mismatches = add(
             Counter, "model_misfits", "Times that a model did not fit a player's behavior.", by_model
         )
 
@@ -161,18 +105,12 @@ class Metrics:
         for result in ("loaded", "failed"):
             self.model_loads.labels(result)
 
-    def add(
-        self,
-        kind: Callable[..., Labelled[M]],
-        name: str,
-        description: str,
-        labels: tuple[str, ...] = (),
-        **options: Any,
-    ) -> Family[M]:
-        metric = kind(name, description, labels, namespace="policy_broker", registry=self.registry, **options)
-        family = Family(metric, labels)
-        self._families.append(family)
-        return family
+    def add(self, make: Callable[[], S], name: str, description: str, labels: tuple[str, ...] = ()) -> Family[S]:
+        self.families.append(Family(make, f"policy_broker_{name}", description, labels))
+        return self.families[-1]
+
+    def collect(self) -> list[Metric]:
+        return [family.collect() for family in self.families]
 
     def run_observer(self, model: str) -> Callable[[int, float], None]:
         self._models.pop(model, None)
@@ -191,5 +129,5 @@ class Metrics:
     def forget_retired_models(self, in_use: Collection[str]) -> None:
         for model in [model for model in self._models if model not in in_use][:-RETIRED_MODELS_KEPT]:
             del self._models[model]
-            for family in self._families:
+            for family in self.families:
                 family.remove_model(model)

@@ -3,6 +3,7 @@
 import math
 
 from policy_broker.telemetry.metrics import Metrics
+from policy_broker.telemetry.series import OVERFLOW, label_value
 from policy_broker_client.wire import side_channels
 from policy_broker_client.wire.limits import MAX_SIDE_CHANNEL_FRAMES_PER_STEP
 from policy_broker_client.wire.side_channels import MalformedFrameError
@@ -32,5 +33,8 @@ def _export(payload: bytes, metrics: Metrics) -> None:
     if not math.isfinite(statistic.value):  # one NaN would spoil the sum for good
         metrics.skipped_frames.labels("not_finite").inc()
         return
-    metrics.statistics.labels(statistic.key, statistic.aggregation.name.lower()).observe(statistic.value)
-    metrics.last_statistics.labels(statistic.key).set(statistic.value)
+    key = label_value(statistic.key)
+    if not metrics.last_statistics.has_room_for(key):  # so that a key past the limit costs what any other does
+        key = OVERFLOW
+    metrics.statistics.labels(key, statistic.aggregation.name.lower()).observe(statistic.value)
+    metrics.last_statistics.labels(key).set(statistic.value)

@@ -7,14 +7,10 @@ import ssl
 import grpc
 
 from policy_broker.config.settings import Settings
-from policy_broker.errors import RefusalError
+from policy_broker.errors import UnauthenticatedError
 from policy_broker_client.addresses import is_loopback
 from policy_broker_client.errors import UserError
 from policy_broker_client.tokens import read_credential, read_tokens
-
-
-class UnauthenticatedError(RefusalError):
-    pass
 
 
 class Tokens:
@@ -28,16 +24,12 @@ class Tokens:
     def required(self) -> bool:
         return bool(self._digests)
 
-    def identify(self, authorization: str | None) -> bytes:
-        """Returns what tells this caller from those with other tokens."""
-        if not self._digests:
-            return b""
+    def check(self, authorization: str | None) -> None:
         if authorization is None:
             raise UnauthenticatedError("missing token: this broker needs one. Set POLICY_BROKER_TOKEN for the caller")
         digest = _digest(authorization)
         if not sum(hmac.compare_digest(digest, known) for known in self._digests):
             raise UnauthenticatedError("wrong token: this broker does not accept it")
-        return digest
 
 
 def check_exposure(settings: Settings, hosts: list[str]) -> None:

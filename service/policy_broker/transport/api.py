@@ -1,18 +1,20 @@
 """The broker's own API (protos/policy_broker/v1): Act, ListBehaviors and ReportTraining."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from policy_broker.broker import Broker
-from policy_broker.errors import MalformedRequestError
+from policy_broker.calls import Call, PendingCall
+from policy_broker.engine import Handler
+from policy_broker.errors import MalformedRequestError, UnknownBehaviorError, UnusableOutputError
 from policy_broker.inference.batch import Decisions, Fault
+from policy_broker.inference.scheduler import Job
 from policy_broker.repository.loaded import LoadedModel
-from policy_broker.transport.guard import Guard
+from policy_broker.sessions.routing import noise_key
 from policy_broker_client import tensor_names as names
 from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
@@ -23,7 +25,7 @@ from policy_broker_client.wire.limits import (
     MAX_SENSORS_PER_AGENT,
     enforce,
 )
-from policy_broker_client.wire.tensors import Array, TensorError, pack_tensors, unpack_tensors
+from policy_broker_client.wire.tensors import Array, TensorError, serialize_tensors, unpack_tensors
 
 API_SERVICE = api.DESCRIPTOR.services_by_name["PolicyBroker"].full_name
 # The sensors, masks and memory.
@@ -34,56 +36,105 @@ _SOURCE = "trainer"
 Request = TypeVar("Request", bound=Message)
 
 
-class _UnusableOutputError(Exception):
-    """The request was sound and the model failed it."""
+class PendingAct(PendingCall):
+    def __init__(
+        self, call: Call, job: Job, inputs: Mapping[str, Array], model: str, count_decisions: Callable[[int], None]
+    ) -> None:
+        super().__init__(call)
+        self._job = job
+        self._inputs = inputs
+        self._model = model
+        self._count_decisions = count_decisions
+
+    def route(self) -> Sequence[Job]:
+        return (self._job,)
+
+    def reply(self) -> bytes:
+        if self._job.error:
+            raise self._job.error
+        decisions: Decisions = self._job.result
+        if decisions.faults is not None and decisions.faults.any():
+            row = int(np.flatnonzero(decisions.faults)[0])
+            raise _explain_fault(Fault(decisions.faults[row]), decisions.explain(row), row, self._inputs, self._model)
+        self._count_decisions(len(decisions.continuous))
+        response = api.ActResponse(model=self._model).SerializeToString()
+        return serialize_tensors(response, api.ActResponse.OUTPUTS_FIELD_NUMBER, _outputs(decisions))
 
 
-def add_api(server: grpc.Server, broker: Broker, guard: Guard) -> None:
-    def handler(kind: type[Request], answer: Callable[[Broker, Request], Message]) -> Any:
-        return grpc.unary_unary_rpc_method_handler(partial(_serve, guard, kind, partial(answer, broker)))
+class Api:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._seeded_calls = itertools.count()
+        self.handlers: dict[str, Handler] = {
+            f"/{API_SERVICE}/Act": self._act,
+            f"/{API_SERVICE}/ListBehaviors": self._list_behaviors,
+            f"/{API_SERVICE}/ReportTraining": self._report_training,
+        }
 
-    handlers = {
-        "Act": handler(api.ActRequest, _act),
-        "ListBehaviors": handler(api.ListBehaviorsRequest, _list_behaviors),
-        "ReportTraining": handler(api.ReportTrainingRequest, _report_training),
-    }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(API_SERVICE, handlers)])
+    def _act(self, call: Call) -> PendingAct:
+        request, settings = _parse(call, api.ActRequest), self._broker.catalog.settings
+        behavior, extras = request.behavior, request.further_outputs
+        enforce("inputs", len(request.inputs), MAX_TENSORS)
+        enforce("further outputs", len(extras), MAX_TENSORS)
+        _check_behavior_name("behavior", behavior)
+        try:
+            inputs = unpack_tensors(request.inputs)
+        except TensorError as error:
+            raise MalformedRequestError(str(error)) from None
+        for name, array in inputs.items():
+            _check_input(name, array)
+        is_given = request.HasField("deterministic")
+        deterministic = request.deterministic if is_given else settings.is_deterministic(behavior)
+        model = self._acting_model(behavior)
+        spec, batch = model.model.read_tensors(inputs)
+        policy = model.model.bind(spec, deterministic=deterministic, extras=frozenset(extras))
+        if settings.seed is not None and not deterministic:
+            first_key = noise_key(settings.seed, self._broker.worker, model.name, next(self._seeded_calls))
+            batch.noise_keys = np.arange(len(batch), dtype=np.uint64) + np.uint64(first_key)
+        job = Job(model.queue_for(policy), batch, batch.floats + len(batch))
+        return PendingAct(
+            call, job, inputs, model.name, self._broker.metrics.decisions.labels(behavior, model.name).inc
+        )
+
+    def _list_behaviors(self, call: Call) -> bytes:
+        request = _parse(call, api.ListBehaviorsRequest)
+        behaviors: Mapping[str, Sequence[LoadedModel]]
+        if request.HasField("behavior"):
+            _check_behavior_name("behavior", request.behavior)
+            behaviors = {request.behavior: [self._acting_model(request.behavior)]}
+        else:
+            behaviors = self._broker.catalog.behaviors()
+        listed = [api.Behavior(name=name, models=map(_describe, models)) for name, models in sorted(behaviors.items())]
+        return api.ListBehaviorsResponse(behaviors=listed).SerializeToString()
+
+    def _report_training(self, call: Call) -> bytes:
+        request, analytics = _parse(call, api.ReportTrainingRequest), self._broker.analytics
+        if not (request.HasField("environment") or request.behaviors):
+            raise MalformedRequestError("the report holds no event; set environment or behaviors")
+        enforce("behaviors in one report", len(request.behaviors), MAX_REPORTED_BEHAVIORS)
+        for index, event in enumerate(request.behaviors):
+            _check_behavior_name(f"behaviors[{index}].behavior_name", event.behavior_name)
+        if request.HasField("environment"):
+            analytics.environment_initialized(request.environment, _SOURCE)
+        for event in request.behaviors:
+            analytics.behavior_initialized(event, _SOURCE)
+        return api.ReportTrainingResponse().SerializeToString()
+
+    def _acting_model(self, behavior: str) -> LoadedModel:
+        """Of a split, the model with the largest share: the caller holds the memory, which must not cross models."""
+        catalog = self._broker.catalog
+        choices = [(entry.current, weight) for entry, weight in catalog.choices(behavior) if entry.current]
+        if not choices:
+            raise UnknownBehaviorError(catalog.explain_absence(behavior))
+        return max(choices, key=lambda choice: choice[1])[0]
 
 
-def _serve(
-    guard: Guard, kind: type[Request], answer: Callable[[Request], Message], data: bytes, context: grpc.ServicerContext
-) -> bytes:
-    """Parses here and not in gRPC, which would do so before the token is checked and call a failure INTERNAL."""
-    guard(context)
+def _parse(call: Call, kind: type[Request]) -> Request:
     try:
-        count_fields(data, kind)
-        return answer(kind.FromString(data)).SerializeToString()
+        count_fields(call.request, kind)
+        return kind.FromString(call.request)
     except DecodeError:
-        guard.refuse(context, MalformedRequestError(f"the request is not a {kind.DESCRIPTOR.full_name}"))
-    except TensorError as error:
-        guard.refuse(context, MalformedRequestError(str(error)))
-    except _UnusableOutputError as error:
-        context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-    except Exception as error:
-        guard.refuse(context, error)
-
-
-def _act(broker: Broker, request: api.ActRequest) -> api.ActResponse:
-    behavior, extras = request.behavior, request.further_outputs
-    _check_behavior_name("behavior", behavior)
-    enforce("inputs", len(request.inputs), MAX_TENSORS)
-    enforce("further outputs", len(extras), MAX_TENSORS)
-    inputs = unpack_tensors(request.inputs)
-    for name, array in inputs.items():
-        _check_input(name, array)
-    deterministic = request.deterministic if request.HasField("deterministic") else None
-    model, decisions = broker.act(behavior, inputs, extras=frozenset(extras), deterministic=deterministic)
-    if decisions.faults is not None and decisions.faults.any():
-        row = int(np.flatnonzero(decisions.faults)[0])
-        raise _explain_fault(Fault(decisions.faults[row]), decisions.explain(row), row, inputs, model)
-    response = api.ActResponse(model=model)
-    pack_tensors(_outputs(decisions), response.outputs)
-    return response
+        raise MalformedRequestError(f"the request is not a {kind.DESCRIPTOR.full_name}") from None
 
 
 def _check_behavior_name(field: str, name: str) -> None:
@@ -107,7 +158,7 @@ def _explain_fault(fault: Fault, cause: str, row: int, inputs: Mapping[str, Arra
     for name, array in inputs.items():
         if not (np.abs(array[row].astype(np.float64)) <= np.finfo(np.float32).max).all():
             return MalformedRequestError(f"{name!r} has NaN, infinity or a number too large for float32 in row {row}")
-    return _UnusableOutputError(f"{model} has no action for row {row}: {cause}")
+    return UnusableOutputError(f"{model} has no action for row {row}: {cause}")
 
 
 def _outputs(decisions: Decisions) -> dict[str, Array]:
@@ -119,18 +170,6 @@ def _outputs(decisions: Decisions) -> dict[str, Array]:
     if decisions.memory is not None:
         outputs[names.RECURRENT_OUT] = decisions.memory
     return outputs
-
-
-def _list_behaviors(broker: Broker, request: api.ListBehaviorsRequest) -> api.ListBehaviorsResponse:
-    behaviors: Mapping[str, Sequence[LoadedModel]]
-    if request.HasField("behavior"):
-        _check_behavior_name("behavior", request.behavior)
-        behaviors = {request.behavior: [broker.acting_model(request.behavior)]}
-    else:
-        behaviors = broker.behaviors()
-    return api.ListBehaviorsResponse(
-        behaviors=[api.Behavior(name=name, models=map(_describe, models)) for name, models in sorted(behaviors.items())]
-    )
 
 
 def _describe(loaded: LoadedModel) -> api.Model:
@@ -147,16 +186,3 @@ def _describe(loaded: LoadedModel) -> api.Model:
 
 def _tensor_specs(shapes: Mapping[str, Shape]) -> list[api.TensorSpec]:
     return [api.TensorSpec(name=name, shape=shape) for name, shape in shapes.items()]
-
-
-def _report_training(broker: Broker, request: api.ReportTrainingRequest) -> api.ReportTrainingResponse:
-    if not (request.HasField("environment") or request.behaviors):
-        raise MalformedRequestError("the report holds no event; set environment or behaviors")
-    enforce("behaviors in one report", len(request.behaviors), MAX_REPORTED_BEHAVIORS)
-    for index, event in enumerate(request.behaviors):
-        _check_behavior_name(f"behaviors[{index}].behavior_name", event.behavior_name)
-    if request.HasField("environment"):
-        broker.analytics.environment_initialized(request.environment, _SOURCE)
-    for event in request.behaviors:
-        broker.analytics.behavior_initialized(event, _SOURCE)
-    return api.ReportTrainingResponse()

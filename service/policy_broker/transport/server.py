@@ -1,51 +1,74 @@
-"""The gRPC port: Unity's Exchange, the broker's own API, health and reflection."""
+"""The gRPC port. Unity's Exchange and the broker's API go to the engine; gRPC serves health and reflection itself."""
 
-from time import monotonic
+from collections.abc import Callable
+from time import monotonic, sleep
+from typing import Any
 
 import grpc
+import psutil
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from policy_broker import errors
 from policy_broker.broker import Broker
-from policy_broker.errors import MalformedRequestError
-from policy_broker.sessions.conversation import Call
+from policy_broker.engine import Engine, Handler
+from policy_broker.inference.interface import SpecMismatchError
+from policy_broker.inference.scheduler import Helpers
+from policy_broker.sessions.player import Player
 from policy_broker.transport.access import Tokens, server_credentials
-from policy_broker.transport.api import API_SERVICE, add_api
-from policy_broker.transport.gate import Gate
-from policy_broker.transport.guard import Guard
-from policy_broker_client.listener import UNITY_SERVICE, bind, unity_server
-from policy_broker_client.wire.relayed import SEQUENCE_METADATA, SESSION_METADATA
+from policy_broker.transport.api import API_SERVICE, Api
+from policy_broker_client import logs
+from policy_broker_client.serving.completion_queue import MAX_DETAIL_LENGTH, Call
+from policy_broker_client.serving.event_loop import EventLoop
+from policy_broker_client.serving.listener import EXCHANGE, UNITY_SERVICE, bind, unity_server
+from policy_broker_client.wire.limits import LimitError
 
-# Beyond one for each player: for Act, health checks and hellos that will be refused.
-_SPARE_THREADS = 256
-# How long a stopping server waits for the next call of each player that has been calling.
-_GATHER_SECONDS = 1.5
+# A stopping server waits for a player's next call for twice its longest silence so far, within these bounds.
+_SHORTEST_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 1.5, 5.0
 # gRPC closes its listener and sends GOAWAY on other threads, and does not say when. A reply must not overtake them.
 _GOAWAY_SECONDS = 0.25
 _FINISH_SECONDS = 10
 
+# For each refusal, its status and its `reason` in the metrics.
+_REFUSALS: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
+    errors.UnauthenticatedError: (grpc.StatusCode.UNAUTHENTICATED, "unauthenticated"),
+    errors.MalformedRequestError: (grpc.StatusCode.INVALID_ARGUMENT, "malformed"),
+    errors.UnsupportedVersionError: (grpc.StatusCode.UNIMPLEMENTED, "unsupported_version"),
+    errors.UnknownSessionError: (grpc.StatusCode.FAILED_PRECONDITION, "unknown_session"),
+    errors.UnknownBehaviorError: (grpc.StatusCode.NOT_FOUND, "unknown_behavior"),
+    errors.PoolingProxyError: (grpc.StatusCode.FAILED_PRECONDITION, "shared_connection"),
+    errors.UnusableOutputError: (grpc.StatusCode.FAILED_PRECONDITION, "unusable_output"),
+    SpecMismatchError: (grpc.StatusCode.INVALID_ARGUMENT, "model_mismatch"),
+    LimitError: (grpc.StatusCode.RESOURCE_EXHAUSTED, "limit"),
+}
+
 
 class GrpcServer:
-    """Listens from the start, and holds every call until `open`, so that a restart finds no player unanswered."""
+    """Listens from the start, and holds every call until `release`. Unity can wait, but quits on any failure."""
 
     def __init__(self, broker: Broker, hosts: list[str], port: int) -> None:
         settings = broker.settings
         self._broker = broker
-        self._gate = Gate()
-        self._guard = Guard(Tokens(settings), self._gate, broker.metrics)
+        self._tokens = Tokens(settings)
+        self._holds: Callable[[Call], bool] | None = lambda _: True
+        self._held: list[Call] = []
         self._health = health.HealthServicer()
-        threads = settings.max_players + _SPARE_THREADS
-        self._server = unity_server(self._exchange, threads, share_port=settings.workers > 1)
-        add_api(self._server, broker, self._guard)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        services = [UNITY_SERVICE, API_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(services, self._server)
         self.set_healthy(False)
-        bind(self._server, hosts, port, server_credentials(settings))
-        self._server.start()
 
-    def open(self) -> None:
-        self._gate.open()
+        server = unity_server(settings.max_players, share_port=settings.workers > 1)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        services = [UNITY_SERVICE, API_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, server)
+        handlers: dict[str, Handler] = {EXCHANGE: broker.exchange, **Api(broker).handlers}
+        self.loop = EventLoop(server, handlers)
+        self._helpers = Helpers(max(1, _usable_cores() // settings.workers), self.loop.wake)
+        self._engine = Engine(handlers, self._refuse, self._helpers)
+        bind(server, hosts, port, server_credentials(settings))
+        self.loop.start(self._tick)
+
+    def release(self) -> None:
+        self._holds = None
+        self.loop.wake()
 
     def set_healthy(self, healthy: bool) -> None:
         status = health_pb2.HealthCheckResponse.SERVING if healthy else health_pb2.HealthCheckResponse.NOT_SERVING
@@ -55,27 +78,72 @@ class GrpcServer:
     def stop(self) -> None:
         """gRPC fails a call that crosses its GOAWAY, and Unity then quits. So each player is first caught in a call:
         it then reads the GOAWAY before its reply, and makes its next call on a new connection."""
-        self._gate.close()
-        earliest = monotonic() - _GATHER_SECONDS
-        roster = self._broker.roster
-        self._gate.wait_until_holding(
-            lambda: (player.peer for player in roster.present() if player.last_heard > earliest), _GATHER_SECONDS
-        )
-        stopped = self._server.stop(_FINISH_SECONDS)
-        stopped.wait(_GOAWAY_SECONDS)
-        self._gate.open()
-        stopped.wait()
+        if not self._holds:
+            # Players that call seldom take longest to catch, and the others play on meanwhile.
+            self._catch(lambda player: _patience(player) > _SHORTEST_PATIENCE_SECONDS)
+            self._catch(lambda _: True)
 
-    def _exchange(self, request: bytes, context: grpc.ServicerContext) -> bytes:
-        identity, metadata = self._guard(context)
-        if secret := metadata.get(SESSION_METADATA):
-            sequence = metadata.get(SEQUENCE_METADATA, "")
-            if not (sequence.isdecimal() and len(sequence) < 20):
-                self._guard.refuse(context, MalformedRequestError(f"{SEQUENCE_METADATA} must be a whole number"))
-            call = Call(request, context.peer(), (identity, secret), int(sequence))
-        else:
-            call = Call(request, context.peer())
-        (reply,) = self._broker.exchange((call,))
-        if isinstance(reply, Exception):
-            self._guard.refuse(context, reply)
-        return reply
+        def release_after_goaway() -> None:
+            sleep(_GOAWAY_SECONDS)
+            self.release()
+
+        self.loop.stop(_FINISH_SECONDS, release_after_goaway)
+        self._helpers.pool.shutdown()
+
+    def _catch(self, is_wanted: Callable[[Player], bool]) -> None:
+        """Holds the calls of these players, and returns once each is in one or has stayed silent for too long."""
+
+        def holds(call: Call) -> bool:
+            player = self._broker.conversations.player_of(call)
+            # The two calls of a handshake must reach the same broker.
+            return player is not None and (player.steps > 0 or not player.is_in_handshake) and is_wanted(player)
+
+        def is_anyone_expected() -> bool:
+            held, now = set(map(self._broker.conversations.player_of, self._held)), monotonic()
+            expected = [player for player in self._broker.registry.present() if is_wanted(player)]
+            return any(player not in held and now < player.last_heard + _patience(player) for player in expected)
+
+        self._holds = holds
+        deadline = monotonic() + _LONGEST_PATIENCE_SECONDS
+        while self.loop.submit(is_anyone_expected).result() and monotonic() < deadline:
+            sleep(0.01)
+
+    def _tick(self, calls: list[Call]) -> bool:
+        if self._tokens.required:
+            calls = list(filter(self._is_authorized, calls))
+        if holds := self._holds:
+            arrived, calls = calls, []
+            for call in arrived:
+                (self._held if holds(call) else calls).append(call)
+        elif self._held:
+            calls, self._held = self._held + calls, []
+        return self._engine.tick(calls)
+
+    def _is_authorized(self, call: Call) -> bool:
+        try:
+            self._tokens.check(call.metadata.get("authorization"))
+        except errors.UnauthenticatedError as error:
+            self._refuse(call, error)
+            return False
+        return True
+
+    def _refuse(self, call: Any, error: Exception) -> None:
+        known = _REFUSALS.get(type(error))
+        code, reason = known or (grpc.StatusCode.INTERNAL, "internal_error")
+        detail = str(error)[:MAX_DETAIL_LENGTH] if known else "the broker failed; its log has the traceback"
+        self._broker.metrics.refusals.labels(reason).inc()
+        if not known:
+            logs.exception("call_failed", error, peer=call.peer)
+        elif not isinstance(error, errors.UnknownSessionError):  # part of every failover
+            logs.warning("call_refused", peer=call.peer, reason=reason, detail=detail)
+        call.fail(code, detail)
+
+
+def _patience(player: Player) -> float:
+    seconds = 2 * player.longest_silence if player.steps > 1 else _LONGEST_PATIENCE_SECONDS * player.steps
+    return min(max(seconds, _SHORTEST_PATIENCE_SECONDS), _LONGEST_PATIENCE_SECONDS)
+
+
+def _usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity() or ()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1

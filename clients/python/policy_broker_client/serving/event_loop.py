@@ -70,8 +70,11 @@ class EventLoop:
                 is_busy = True  # a task may have left work for the tick
 
     def _run_tasks(self) -> None:
-        for _ in range(len(self._tasks)):
-            task, future = self._tasks.popleft()
+        while self._tasks:
+            try:
+                task, future = self._tasks.popleft()
+            except IndexError:  # once the loop has ended, several threads can come here
+                return
             try:
                 future.set_result(task())
             except Exception as error:

@@ -50,7 +50,7 @@ class ActionEncoder:
     def __init__(self, key: str, actions: ActionSpec, communication: Version | None) -> None:
         """A player of unknown version gets both the old and the new fields."""
         self._key = _field(1, key.encode())
-        self._actions = actions
+        self.actions = actions
         # Indices are padded to one width. Protobuf parsers accept a varint that is longer than it need be.
         self._index_bytes = len(_varint(max((1, *actions.branches)) - 1))
         self._shifts = 7 * np.arange(self._index_bytes)
@@ -99,7 +99,7 @@ class ActionEncoder:
             inner = np.empty(shape, dtype).strides
             return np.ndarray((count, *shape), dtype, self._entry, first + offset, (stride, *inner))
 
-        continuous, branches = self._actions.continuous, len(self._actions.branches)
+        continuous, branches = self.actions.continuous, len(self.actions.branches)
         offsets = self._offsets
         self._continuous_slots = [slots(offsets[n], "<f4", continuous) for n in (1, 6) if continuous and n in offsets]
         self._discrete_slots = []

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from google.protobuf.internal.containers import MessageMap
 from numpy.typing import ArrayLike, NDArray
 
 from policy_broker_client.errors import UserError
@@ -28,13 +27,6 @@ WIRE_TYPES = {dtype: api.DataType.ValueType(wire_type) for wire_type, dtype in D
 
 class TensorError(UserError):
     """An array has no wire form, or a message describes no array."""
-
-
-def pack_tensors(arrays: Mapping[str, ArrayLike], into: "MessageMap[str, api.Tensor]") -> None:
-    for name, values in arrays.items():
-        array, tensor = _as_array(name, values), into[name]
-        tensor.dtype, tensor.data = WIRE_TYPES[array.dtype], array.tobytes()
-        tensor.shape.extend(array.shape)
 
 
 def serialize_tensors(message: bytes, field: int, arrays: Mapping[str, ArrayLike]) -> bytes:

@@ -2,21 +2,19 @@
 
 import json
 import platform
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from policy_broker.config.settings import Settings
 from policy_broker.inference.interface import ModelFacts
+from policy_broker.repository.discovery import trainer_name
+from policy_broker.telemetry.events import UNKNOWN, without_paths
 from policy_broker_client.stubs.communicator_objects.training_analytics_pb2 import (
     TrainingBehaviorInitialized,
     TrainingEnvironmentInitialized,
 )
 from policy_broker_client.version import __version__
 
-UNKNOWN = "unknown"
-_PRIVATE_KEY = re.compile(r"path|dir$|folder|token|tls_|env_args|initialize_from", re.IGNORECASE)
-_SEPARATOR = re.compile(r"[/\\]")
 _RUN_OPTIONS = {"deterministic", "seed", "device", "workers", "num_areas", "engine"}
 
 
@@ -67,19 +65,12 @@ def behavior_event(behavior: str, facts: ModelFacts, run_options: Mapping[str, A
     return event
 
 
-def without_paths(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_paths(inner) for key, inner in value.items() if not _PRIVATE_KEY.search(str(key))}
-    if isinstance(value, list):
-        return [without_paths(inner) for inner in value]
-    return None if isinstance(value, str) and _SEPARATOR.search(value) else value
-
-
 def _has_curriculum(behavior: str, run_options: Mapping[str, Any]) -> bool:
     parameters = _section(run_options, "environment_parameters")
     curricula = [_section(parameters, name).get("curriculum") for name in parameters]
     lessons = [lesson for curriculum in curricula if isinstance(curriculum, list) for lesson in curriculum]
-    return any(_section(lesson, "completion_criteria").get("behavior") == behavior for lesson in lessons)
+    names = behavior, trainer_name(behavior)
+    return any(_section(lesson, "completion_criteria").get("behavior") in names for lesson in lessons)
 
 
 def _section(options: Any, *keys: str) -> Mapping[str, Any]:

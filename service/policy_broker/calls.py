@@ -1,0 +1,40 @@
+"""A call as the core sees it, with no network in it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from policy_broker.inference.scheduler import Job
+
+
+class Call(Protocol):
+    method: str
+    request: bytes
+    # The caller's address and port.
+    peer: str
+
+    @property
+    def metadata(self) -> Mapping[str, Any]: ...
+
+    def reply(self, message: bytes) -> None: ...
+
+
+class PendingCall:
+    """A call whose reply needs a model. The engine takes it through decoding, `route` and `reply`."""
+
+    __slots__ = ("call", "decoding", "followers", "unfinished_jobs")
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        # Set where decoding is slow enough to be scheduled. It finishes before `route`.
+        self.decoding: Job | None = None
+        self.unfinished_jobs = 0
+        # Later calls of the same caller, which start afresh once this one has been answered.
+        self.followers: tuple[Call, ...] = ()
+
+    def route(self) -> Sequence[Job]:
+        """The runs of models that the reply needs."""
+        raise NotImplementedError
+
+    def reply(self) -> bytes:
+        """Every job has its result or its error by now. Raising refuses the call."""
+        raise NotImplementedError

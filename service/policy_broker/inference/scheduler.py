@@ -1,0 +1,180 @@
+"""Runs jobs in batches, with no timer: a batch is whatever is queued when its turn comes.
+
+Quick batches run at once, on the caller's thread. Those that would hold up other players go to helper threads, where
+Torch and the PNG decoder release the GIL. Sizes count floats.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
+from time import perf_counter
+from typing import Any
+
+from policy_broker.inference.batch import Batch, Decisions, join_batches
+from policy_broker.inference.interface import DeviceLostError, Policy
+
+# Past this much input, joining jobs costs more in copying than it saves.
+MAX_BATCH_FLOATS = 2**17
+# A batch that is expected to take longer goes to a helper: while other work could go on beside it, and at any time.
+QUICK_SECONDS, LONG_SECONDS = 0.0005, 0.02
+_MOST_HELPERS = 64
+_REMEMBER_SECONDS = 1
+# The estimate follows the best recent speed, since a batch that was interrupted says nothing of the next.
+_ESTIMATE_GROWTH = 1.1
+
+
+class WorkQueue:
+    """Jobs that can run together. `work` takes their inputs and gives their results, on any thread."""
+
+    def __init__(self, work: Callable[[list[Any]], Sequence[Any]]) -> None:
+        self.work = work
+        self.jobs: deque[Job] = deque()
+        self.running = 0
+        self.seconds_per_float = math.inf
+
+
+class Job:
+    __slots__ = ("error", "input", "owner", "queue", "result", "size", "waited")
+
+    def __init__(self, queue: WorkQueue, job_input: Any, size: int) -> None:
+        self.queue = queue
+        self.input = job_input
+        self.size = size
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.owner: Any = None
+        # Seconds in the queue, once the job has started.
+        self.waited = -perf_counter()
+
+    def take_owner(self) -> Any:
+        """Also breaks their cycle, which would keep a large request in memory until a garbage collection."""
+        owner, self.owner = self.owner, None
+        return owner
+
+
+def policy_queue(policy: Policy, on_run: Callable[[int, float], None]) -> WorkQueue:
+    """Takes a Batch and gives Decisions for each job. `on_run` is told the rows and the seconds of each run."""
+
+    def work(batches: list[Batch]) -> list[Decisions]:
+        started = perf_counter()
+        batch = batches[0] if len(batches) == 1 else join_batches(batches)
+        decisions = policy.run(batch)
+        on_run(len(batch.vectors), perf_counter() - started)
+        if len(batches) == 1:
+            return [decisions]
+        bounds = accumulate([len(each.vectors) for each in batches], initial=0)
+        return [decisions.take(slice(start, stop)) for start, stop in pairwise(bounds)]
+
+    return WorkQueue(work)
+
+
+class Helpers:
+    """The helper threads, and when they are worth the hand-over. `wake` tells the scheduler's thread of a result."""
+
+    def __init__(self, cores: int, wake: Callable[[], None]) -> None:
+        self.cores = cores
+        self.wake = wake
+        self.pool = ThreadPoolExecutor(_MOST_HELPERS, "helper")
+        self._last_queue = 0
+        self._last_caller = ""
+        self._shared_until = 0.0
+
+    def note(self, queue: WorkQueue, caller: str) -> None:
+        """Callers gain from helpers if they use different models, or if there is a core for each."""
+        if caller != self._last_caller and (self.cores > 1 or id(queue) != self._last_queue):
+            self._shared_until = perf_counter() + _REMEMBER_SECONDS
+        self._last_queue, self._last_caller = id(queue), caller
+
+    def are_wanted(self, seconds: float) -> bool:
+        return seconds > QUICK_SECONDS and (seconds > LONG_SECONDS or perf_counter() < self._shared_until)
+
+
+class Scheduler:
+    def __init__(self, helpers: Helpers) -> None:
+        # The size of all jobs that are queued or running.
+        self.backlog = 0
+        self._helpers = helpers
+        self._waiting: dict[WorkQueue, None] = {}
+        self._running_size = 0
+        # Helper threads append to this, and touch nothing else here.
+        self._finished: deque[list[Job]] = deque()
+
+    def submit(self, job: Job, owner: object) -> None:
+        job.owner = owner
+        job.queue.jobs.append(job)
+        self._waiting[job.queue] = None
+        self.backlog += job.size
+
+    def run(self, budget: float = math.inf) -> list[Job]:
+        """Gives each queue a turn, and returns the jobs that have finished. Raises DeviceLostError.
+
+        A job too large to be joined with others waits while those that are running exceed the budget.
+        """
+        if not self.backlog:
+            return []
+        finished = self._collect()
+        for queue in list(self._waiting):
+            if queue.running >= self._helpers.cores:
+                continue
+            if self._running_size >= budget and queue.jobs[0].size > MAX_BATCH_FLOATS:
+                continue
+            jobs, size = self._take(queue)
+            if self._helpers.are_wanted(size * queue.seconds_per_float):
+                self._helpers.pool.submit(self._help, jobs, size)
+            else:
+                self._execute(jobs, size)
+        return finished + self._collect()
+
+    def _take(self, queue: WorkQueue) -> tuple[list[Job], int]:
+        waiting = queue.jobs
+        jobs = [waiting.popleft()]
+        size = jobs[0].size
+        while waiting and size + waiting[0].size <= MAX_BATCH_FLOATS:
+            jobs.append(waiting.popleft())
+            size += jobs[-1].size
+        del self._waiting[queue]
+        if waiting:  # to the back of the line
+            self._waiting[queue] = None
+        queue.running += 1
+        self._running_size += size
+        return jobs, size
+
+    def _help(self, jobs: list[Job], size: int) -> None:
+        self._execute(jobs, size)
+        self._helpers.wake()
+
+    def _execute(self, jobs: list[Job], size: int) -> None:
+        queue, started = jobs[0].queue, perf_counter()
+        for job in jobs:
+            job.waited += started
+        _work(jobs)
+        queue.seconds_per_float = min((perf_counter() - started) / size, queue.seconds_per_float * _ESTIMATE_GROWTH)
+        self._finished.append(jobs)
+
+    def _collect(self) -> list[Job]:
+        finished: list[Job] = []
+        while self._finished:
+            jobs = self._finished.popleft()
+            if isinstance(jobs[0].error, DeviceLostError):
+                raise jobs[0].error
+            size = sum([job.size for job in jobs])
+            jobs[0].queue.running -= 1
+            self._running_size -= size
+            self.backlog -= size
+            finished += jobs
+        return finished
+
+
+def _work(jobs: list[Job]) -> None:
+    """Leaves every job with a result or an error."""
+    try:
+        for job, result in zip(jobs, jobs[0].queue.work([job.input for job in jobs]), strict=True):
+            job.result = result
+    except Exception as error:
+        if len(jobs) == 1:
+            jobs[0].error = error
+        else:
+            for job in jobs:  # so that only the caller at fault fails
+                _work([job])

@@ -1,0 +1,186 @@
+"""A player's step, from its bytes to its reply. One that parses and is within the limits is always answered."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from time import perf_counter
+
+from google.protobuf.message import DecodeError
+
+from policy_broker.calls import Call, PendingCall
+from policy_broker.errors import MalformedRequestError
+from policy_broker.inference.scheduler import Job, WorkQueue
+from policy_broker.protocol.decoding import Observed, StepLoad
+from policy_broker.sessions.behavior_step import BehaviorStep
+from policy_broker.sessions.conversation import SHARED_CONNECTION, Conversations, identify
+from policy_broker.sessions.player import Player
+from policy_broker.sessions.policy_session import PolicySession
+from policy_broker.telemetry.metrics import Metrics
+from policy_broker.telemetry.session_report import Fallback
+from policy_broker.telemetry.statistics import export_statistics
+from policy_broker_client import logs
+from policy_broker_client.stubs.communicator_objects.views_pb2 import Columns, Rows
+from policy_broker_client.wire import limits
+from policy_broker_client.wire.actions import mark_idle, step_reply
+from policy_broker_client.wire.field_count import count_fields
+from policy_broker_client.wire.handshake import STATUS_OK
+from policy_broker_client.wire.limits import enforce
+
+_FAILED = Fallback.INTERNAL_ERROR, "the broker failed; its log has the traceback"
+_Part = tuple[PolicySession, BehaviorStep, Callable[[], list[Observed]]]
+
+
+class PendingStep(PendingCall):
+    __slots__ = ("_failed", "_observe_total", "_parts", "_player", "_sequence", "_started")
+
+    def __init__(
+        self,
+        call: Call,
+        player: Player,
+        sequence: int,
+        parts: list[_Part],
+        started: float,
+        observe_total: Callable[[float], None],
+    ) -> None:
+        super().__init__(call)
+        self._player = player
+        self._sequence = sequence
+        self._parts = parts
+        self._started = started
+        self._observe_total = observe_total
+        self._failed = False
+
+    def route(self) -> Sequence[Job]:
+        player, parts = self._player, self._parts
+        runs: list[Job] = []
+        try:
+            if self.decoding and self.decoding.error:
+                raise self.decoding.error
+            for session, step, _ in parts:
+                step.live, step.agents = session.agents.follow(step.records, player.steps)
+            for session, step, _ in parts:
+                if session.agents.started:
+                    for other in player.sessions.values():
+                        if other is not session:
+                            other.agents.hand_over(session.agents.started, player.steps)
+                session.route(step)
+                runs += step.runs
+        except Exception:
+            self._note_failure()
+            return ()
+        return runs
+
+    def reply(self) -> bytes:
+        player = self._player
+        player.pending = None
+        entries, idle = [], []
+        for session, step, _ in self._parts:
+            try:
+                if not (self._failed or player.is_shared):
+                    entries.append(session.reply(step))
+                    if step.idle and len(step.idle) == len(step.agents):
+                        idle.append(session.key)
+                    continue
+            except Exception:
+                self._note_failure()
+            cause = (Fallback.SHARED_CONNECTION, SHARED_CONNECTION) if player.is_shared else _FAILED
+            entries.append(session.idle_reply(step, *cause))
+            idle.append(session.key)
+        reply = mark_idle(step_reply(entries), idle) if idle else step_reply(entries)
+        if player.is_relayed:
+            player.sequence, player.last_reply = self._sequence, reply
+        self._observe_total(perf_counter() - self._started)
+        return reply
+
+    def _note_failure(self) -> None:
+        self._failed = True
+        if not self._player.has_logged_failure:
+            self._player.has_logged_failure = True
+            logs.exception("step_failed", player=self._player.number)
+
+
+class ExchangeHandler:
+    """Unity's one method. Calls other than the next step of a known player go to the conversation."""
+
+    def __init__(self, conversations: Conversations, metrics: Metrics) -> None:
+        self._conversations = conversations
+        self._find_player = conversations.registry.get
+        self._metrics = metrics
+        self._observe_decode = metrics.stage("decode")
+        self._observe_total = metrics.stage("total")
+        # One for each set of behaviors, so that small images do not wait behind large ones.
+        self._decoding_queue = lru_cache(256)(lambda *keys: WorkQueue(lambda steps: list(map(_decode, steps))))
+
+    def __call__(self, call: Call) -> bytes | PendingCall:
+        started = perf_counter()
+        try:
+            count_fields(call.request)
+            message = Rows.FromString(call.request)
+            key, sequence = identify(call)
+            player, output = self._find_player(key), message.output
+            is_step = message.header.status == STATUS_OK and output.HasField("step")
+            if player and player.pending:
+                player.is_shared |= is_step and not player.is_relayed
+                return player.pending
+            if not (player and is_step) or (player.is_relayed and sequence != player.sequence + 1):
+                answer = self._conversations.answer(call, message)
+                if isinstance(answer, bytes):
+                    return answer
+                player = answer
+            player.hear(call.peer)
+            parts, load = self._prepare(player, output, call.request)
+        except DecodeError:
+            raise MalformedRequestError("the request is not a UnityMessageProto") from None
+
+        player.steps += 1
+        if side_channel := output.step.side_channel:
+            export_statistics(side_channel, self._metrics)
+        pending = PendingStep(call, player, sequence, parts, started, self._observe_total)
+        if 4 * load.floats > len(call.request):  # compressed, so decoding is more than a copy
+            pending.decoding = Job(self._decoding_queue(*[part[0].key for part in parts]), parts, load.floats)
+        else:
+            _decode(parts)
+        player.pending = pending
+        self._observe_decode(perf_counter() - started)
+        return pending
+
+    def _prepare(self, player: Player, output: Rows.Output, request: bytes) -> tuple[list[_Part], StepLoad]:
+        """Holds the whole step to the limits before anything is decoded. If it raises, the player is as it was."""
+        actions, sessions = player.actions, player.sessions
+        parts: dict[str, _Part] = {}
+        load, columns = StepLoad(), None
+        agents = reply_bytes = 0
+        try:
+            if output.initialization:
+                player.read_brains(output.initialization)
+            behaviors = output.step.behaviors
+            enforce("behaviors in a player", len(behaviors), limits.MAX_BEHAVIORS_PER_PLAYER)
+            for index, behavior in enumerate(behaviors[:]):
+                listed = behavior.agents.records
+                if not (count := len(listed)):
+                    continue
+                agents += count
+                enforce("agent records in a step", agents, limits.MAX_AGENTS_PER_STEP)
+                records, key = listed[:], behavior.key
+                if key in parts:
+                    raise MalformedRequestError(f"the behavior {key!r} is listed twice in one step")
+                session = sessions.get(key) or self._conversations.open_session(player, key)
+                own_columns = None
+                if session.decoder.wants_columns:
+                    columns = columns or Columns.FromString(request).output.step.behaviors
+                    own_columns = columns[index].agents.records.observations
+                reply_bytes += session.reply_size(count)
+                parts[key] = session, BehaviorStep(records), session.decoder.prepare(records, own_columns, load)
+            if reply_bytes > limits.MAX_REPLY_BYTES:  # so far, records that are done were counted too
+                sizes = [s.reply_size(sum(not record.done for record in step.records)) for s, step, _ in parts.values()]
+                enforce("bytes of actions in a reply", sum(sizes), limits.MAX_REPLY_BYTES)
+        except Exception:
+            for key in player.sessions.keys() - sessions.keys():
+                player.sessions[key].close()
+            player.actions, player.sessions, player.was_refused = actions, sessions, True
+            raise
+        return list(parts.values()), load
+
+
+def _decode(parts: list[_Part]) -> None:
+    for _, step, decode in parts:
+        step.observed = decode()
