@@ -1,5 +1,8 @@
 """The game goes on, the loss is counted, and what is left is true."""
 
+import errno
+import os
+import re
 import shutil
 import threading
 import tracemalloc
@@ -8,10 +11,12 @@ import numpy as np
 import pytest
 
 from policy_broker.recording import backlog, recorder, writer
+from policy_broker.telemetry.metrics import Metrics
 from policy_broker_client.recordings import Recording
 from policy_broker_client.spec import ActionSpec
 from recording.game import Game, assert_only_true_stretches, found, in_order, played
 from support.behaviors import ACTIONS, BALL
+from support.broker import eventually
 from support.playing import record
 
 
@@ -62,6 +67,46 @@ def test_a_full_disk(core, folder, game, caplog):
     assert [path.read_bytes() for path in folder.iterdir()] == [before]
     assert [entry.fields["reason"] for entry in caplog.records if entry.msg == "recording_dropped"] == ["write_failed"]
     assert_resumed(core, folder, game, "write_failed")
+
+
+def test_a_nearly_full_disk_is_one_problem_until_the_drops_stop(core, folder, game, monkeypatch, caplog):
+    def resumed():
+        core.flush()
+        return [entry.fields for entry in caplog.records if entry.msg == "recording_resumed"]
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder / "file"))
+
+    caplog.set_level("INFO", "policy_broker")
+    now = 0
+    monkeypatch.setattr(backlog, "monotonic", lambda: now)
+    for now in range(0, 30, 3):
+        with monkeypatch.context() as patch:
+            if now % 2:
+                patch.setattr(writer._File, "append", full)
+            game.play(5)
+            assert not resumed()
+    now += 60  # with no game playing, nothing shows that there is room again
+    assert not resumed()
+    (problem,) = core.recorder.problems()
+    lost = int(core.dropped("write_failed"))
+    assert re.search(rf"dropped {lost} records \(\d\d%.*{os.strerror(errno.ENOSPC)}.*Free some space", problem)
+    assert folder.name + os.sep not in problem
+
+    game.play(5)
+    assert not resumed()
+    now += 60
+    assert eventually(resumed) == [{"reason": "write_failed", "dropped": lost}]
+    assert core.recorder.problems() == []
+
+
+@pytest.mark.parametrize("reason", backlog.Drop)
+def test_every_kind_of_drop_is_a_problem(reason):
+    ledger = backlog.Ledger(Metrics())
+    ledger.dropped(reason, 3, "the cause")
+    ledger.written(1)
+    (problem,) = ledger.problems()
+    assert re.fullmatch(r"The recording dropped 3 records \(75%.*: the cause\. [A-Z].*\.", problem)
 
 
 def test_a_disk_that_hangs(core, folder, game, disk_answers, monkeypatch):
@@ -126,6 +171,24 @@ def test_episodes_run_across_files_but_not_across_a_missing_one(core, folder, ga
     parted = list(Recording(folder).episodes("Ball"))
     assert_only_true_stretches(parted, game)
     assert 0 < sum(map(len, parted)) < sum(map(len, whole))
+
+
+@pytest.mark.parametrize("remove", [os.unlink, lambda path: os.truncate(path, 0)], ids=["deleted", "emptied"])
+@pytest.mark.parametrize("victim", [1, 3])
+def test_a_file_that_goes_during_a_read_is_a_warning_and_a_gap(core, folder, game, monkeypatch, victim, remove):
+    monkeypatch.setattr(writer, "MAX_FILE_BYTES", 1)
+    for _ in range(4):
+        game.play(15)
+        core.flush()
+    reading = Recording(folder).episodes("Ball")
+    episodes = [next(reading)]
+    remove(file := sorted(folder.iterdir())[victim])
+    with pytest.warns(UserWarning, match=file.name):
+        episodes += reading
+    assert_only_true_stretches(episodes, game)
+    assert list(map(found, episodes)) == list(map(found, Recording(folder).episodes("Ball")))
+    whole = played(game)
+    assert all(found(episode) in whole for episode in episodes if episode.complete)
 
 
 def test_a_fault_of_the_recorder_costs_one_step(core, folder, game, monkeypatch):

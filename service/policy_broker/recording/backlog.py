@@ -1,5 +1,6 @@
 """What waits for the disk, bounded in bytes, and the count of what never got there."""
 
+import math
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ EAGER_BYTES = 4 * 2**20
 # About what Python spends on the objects of one entry, beside their contents.
 _ENTRY_BYTES = 800
 _LOG_SECONDS = 10
+# A nearly full disk takes some writes, so one success does not end an outage.
+RECOVERY_SECONDS = 10
 
 
 class Drop(StrEnum):
@@ -28,20 +31,73 @@ class Drop(StrEnum):
     INTERNAL_ERROR = "internal_error"
 
 
+_REMEDIES = {
+    Drop.QUEUE_FULL: "Record on a faster disk, or record fewer games.",
+    Drop.WRITE_FAILED: "Free some space or mend the folder of --record; recording then resumes by itself.",
+    Drop.UNREADABLE_OBSERVATION: "Check that sensor in the game.",
+    Drop.UNKNOWN_ACTIONS: "Serve a model that fits, or restart the game so that it sends its action spec.",
+    Drop.INTERNAL_ERROR: "Report it with the traceback in the log.",
+}
+
+
+@dataclass(slots=True)
+class _Outage:
+    """Drops for one reason, until records have been written again for a while."""
+
+    dropped: int = 0
+    written: int = 0
+    detail: str = ""
+    last_drop: float = 0
+    next_log: float = 0
+    # Infinite until a write has succeeded since the last drop.
+    ends: float = math.inf
+
+
 class Ledger:
+    """Counts the records written and dropped, and reports the drops. Any thread may call it."""
+
     def __init__(self, metrics: Metrics) -> None:
-        self.written = metrics.add(Counter, "recording_written_records", "Agent records written to disk.").labels().inc
+        self._written = metrics.add(Counter, "recording_written_records", "Agent records written to disk.").labels()
         dropped = metrics.add(Counter, "recording_dropped_records", "Agent records not recorded.", ("reason",))
         # Born at 0, since an alert on an increase cannot see a series that is born at 1.
         self._dropped = {reason: dropped.labels(reason) for reason in Drop}
-        self._quiet_until = dict.fromkeys(Drop, 0.0)
+        self._outages: defaultdict[Drop, _Outage] = defaultdict(_Outage)
+        self._lock = threading.Lock()
+
+    def written(self, records: int) -> None:
+        self._written.inc(records)
+        with self._lock:
+            for outage in self._outages.values() if records else ():
+                outage.written += records
+                outage.ends = min(outage.ends, monotonic() + RECOVERY_SECONDS)
 
     def dropped(self, reason: Drop, records: int, detail: str) -> None:
+        """`detail` is shown in `status`, so it holds no path."""
+        if not records:
+            return
         self._dropped[reason].inc(records)
-        if monotonic() >= self._quiet_until[reason]:
-            self._quiet_until[reason] = monotonic() + _LOG_SECONDS
-            report = logs.exception if reason is Drop.INTERNAL_ERROR else logs.warning
-            report("recording_dropped", reason=reason.value, records=records, detail=detail)
+        with self._lock:
+            outage, now = self._outages[reason], monotonic()
+            outage.dropped += records
+            outage.detail, outage.last_drop, outage.ends = detail, now, math.inf
+            if now >= outage.next_log:
+                outage.next_log = now + _LOG_SECONDS
+                report = logs.exception if reason is Drop.INTERNAL_ERROR else logs.warning
+                report("recording_dropped", reason=reason.value, records=records, detail=detail)
+
+    def close_past_outages(self) -> None:
+        with self._lock:
+            for reason in [reason for reason, outage in self._outages.items() if outage.ends <= monotonic()]:
+                logs.info("recording_resumed", reason=reason.value, dropped=self._outages.pop(reason).dropped)
+
+    def problems(self) -> list[str]:
+        with self._lock:
+            return [
+                f"The recording dropped {each.dropped:,} records ({each.dropped / (each.dropped + each.written):.0%} "
+                f"since the first; the last {monotonic() - each.last_drop:,.0f} s ago): {each.detail.rstrip('.')}. "
+                + _REMEDIES[reason]
+                for reason, each in self._outages.items()
+            ]
 
 
 @dataclass(slots=True)

@@ -25,13 +25,17 @@ class FolderRecorder:
         self._ledger = Ledger(metrics)
         self._backlog = Backlog(self._ledger)
         self._track_numbers = itertools.count()
-        self._closing = self._failing = False
+        self._closing = False
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
     def open(self, player: int, behavior: str, team: int, *, mid_run: bool) -> SessionTracks:
         session = player, behavior, team
         return SessionTracks(self._backlog, self._ledger, self._track_numbers, session, mid_run=mid_run)
+
+    def problems(self) -> list[str]:
+        """A few sentences for each reason that records are being dropped. Any thread may ask."""
+        return self._ledger.problems()
 
     def close(self) -> None:
         self._closing = True
@@ -48,19 +52,16 @@ class FolderRecorder:
             taken = self._backlog.take()
             while taken:
                 self._write(*taken.popitem())
+            self._ledger.close_past_outages()
 
     def _write(self, kind: Kind, waiting: Waiting) -> None:
         try:
             self._files.append(kind, waiting.chunks, waiting.closed_tracks)
         except OSError as error:
-            self._failing = True
-            self._ledger.dropped(Drop.WRITE_FAILED, waiting.records, str(error))
+            self._ledger.dropped(Drop.WRITE_FAILED, waiting.records, error.strerror or "the disk gave an error")
         except Exception:
             self._ledger.dropped(Drop.INTERNAL_ERROR, waiting.records, "a batch could not be built")
         else:
             self._ledger.written(waiting.records)
-            if self._failing and waiting.records:
-                self._failing = False
-                logs.info("recording_resumed")
         finally:
             self._backlog.release(waiting)

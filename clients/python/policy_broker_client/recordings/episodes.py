@@ -32,8 +32,10 @@ class Episode:
     started: np.datetime64
     # False if the episode may have begun before its first recorded step.
     from_start: bool
-    # Whether the game's rules ended it. Otherwise it is truncated: by a step limit, a disconnect or a gap.
+    # Whether the game's rules ended it. Otherwise it is truncated: by a step limit, or by a cut.
     terminated: bool
+    # Whether its end was not recorded: the player left or is still playing, the broker stopped, or there is a gap.
+    cut: bool
     # `obs_0`, `obs_1`, ...: each [T + 1, ...], with images as [channels, height, width].
     observations: dict[str, Floats]
     # [T + 1, sum of the branch sizes], true where allowed.
@@ -58,6 +60,16 @@ class Episode:
     @property
     def truncated(self) -> bool:
         return not self.terminated
+
+    @property
+    def complete(self) -> bool:
+        """Whether it was recorded from start to end, so that its rewards add up to a return."""
+        return self.from_start and not self.cut
+
+    @property
+    def model(self) -> str | None:
+        """The model that chose every action, if one did."""
+        return str(self.models[0]) if self.models[0] and (self.models == self.models[0]).all() else None
 
     def endings(self) -> tuple[Flags, Flags]:
         """`terminated` and `truncated` for every step."""
@@ -176,6 +188,7 @@ class Assembler:
             first["time"],
             unfinished.from_start,
             bool(last["done"] and not last["max_step_reached"]),
+            not last["done"],
             {name: rows[name].copy() for name in self._sensors},
             rows[names.ACTION_MASKS].copy(),
             rows["group_id"].copy(),
@@ -190,5 +203,5 @@ class Assembler:
 
 
 def _spans(breaks: Flags, length: int) -> list[tuple[int, int]]:
-    """`breaks[i]` parts item i from item i + 1."""
+    """`breaks[i]` separates item i from item i + 1."""
     return list(itertools.pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), length])) if length else []

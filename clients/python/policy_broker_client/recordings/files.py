@@ -1,6 +1,7 @@
-"""Finds a recording's files and reads them as blocks of rows. A file may be torn, or still growing."""
+"""Finds a recording's files and reads them as blocks of rows. A file may be torn, still growing, or gone."""
 
 import json
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -44,8 +45,9 @@ def read_as(kind: Kind) -> np.dtype[np.void]:
 def find_files(folder: Path) -> list[File]:
     """In the order of writing, writer by writer. A copy of a file counts once."""
     files: dict[tuple[str, int], File] = {}
-    for path in sorted(folder.rglob(f"[!.]*{SUFFIX}")):
-        if path.is_file() and (file := _inspect(path)):
+    # Unlike `rglob`, `walk` survives a subfolder that is deleted meanwhile.
+    for path in sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        if path.match(f"[!.]*{SUFFIX}") and path.is_file() and (file := _inspect(path)):
             key = file.header.writer, file.header.part
             files[key] = max(files.get(key, file), file, key=lambda copy: copy.size)
     return [files[key] for key in sorted(files)]
@@ -70,20 +72,24 @@ def read_blocks(files: Iterable[File], models: dict[str, int], advance: Callable
 
 
 def _inspect(path: Path) -> File | None:
-    with _open(path) as source:
+    if (source := _open(path)) is None:
+        return None
+    with source:
         try:
             header = read_header(pa.ipc.open_stream(source).schema, str(path))
         except RecordingError:
             raise
         except _UNREADABLE as error:
-            _note_damage(path, source, error)
+            _note_damage(path, source.tell(), source.size(), error)
             return None
         return File(path, source.size(), header) if header else None
 
 
 def _batches(file: File) -> Iterator[tuple[pa.RecordBatch, list[int], int]]:
     """Each with the tracks that it closes and its size. What was added since the file was found is left unread."""
-    with _open(file.path) as source:
+    if (source := _open(file.path)) is None:
+        return
+    with source:
         position = 0
         try:
             reader = pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False))
@@ -93,22 +99,26 @@ def _batches(file: File) -> Iterator[tuple[pa.RecordBatch, list[int], int]]:
                 yield batch, json.loads((metadata or {}).get(CLOSED_KEY, "[]")), source.tell() - position
                 position = source.tell()
         except StopIteration:
-            _note_damage(file.path, source, "the stream ends early")
+            _note_damage(file.path, source.tell(), file.size, "the stream ends early")
         except _UNREADABLE as error:
-            _note_damage(file.path, source, error)
+            _note_damage(file.path, source.tell(), file.size, error)
 
 
-def _open(path: Path) -> pa.NativeFile:
+def _open(path: Path) -> pa.NativeFile | None:
     try:
         return pa.OSFile(str(path))
+    except FileNotFoundError:
+        message = f"{path} was moved or deleted during the read: it is skipped, and the episodes that cross it are cut."
+        warnings.warn(message, DamagedFileWarning, stacklevel=1)
+        return None
     except OSError as error:
         raise RecordingError(f"Cannot read {path}: {error}") from error
 
 
-def _note_damage(path: Path, source: pa.NativeFile, cause: object) -> None:
+def _note_damage(path: Path, position: int, size: int, cause: object) -> None:
     """A file that only breaks off is not damaged: its writer was killed, or is in the middle of a batch."""
-    if source.tell() < source.size():
-        message = f"{path} is damaged near byte {source.tell():,}, and the rest of it is skipped: {cause}"
+    if position < size:
+        message = f"{path} is damaged near byte {position:,}, and the rest of it is skipped: {cause}"
         warnings.warn(message, DamagedFileWarning, stacklevel=1)
 
 

@@ -11,7 +11,7 @@ from policy_broker_client.spec import BehaviorSpec
 
 
 class Recording:
-    """Safe to open while a broker is still recording: the episodes under way come out truncated.
+    """Safe to open while a broker is still recording: the episodes under way come out `cut`.
 
     A `variant` is needed only for a behavior that was recorded with several sets of sensors or actions.
     They are numbered from 1, in the order in which they first appear.

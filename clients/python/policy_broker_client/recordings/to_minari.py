@@ -112,6 +112,8 @@ def _write_episodes(path: Path, kind: Kind, episodes: Iterable[Episode]) -> tupl
                 "team": episode.team,
                 "agent": episode.agent,
                 "from_start": int(episode.from_start),
+                "cut": int(episode.cut),
+                "complete": int(episode.complete),
             }
             writer.add(f"episode_{count - 1}", _tree(kind, episode), attributes)
             steps += len(episode)
@@ -127,6 +129,9 @@ def _tree(kind: Kind, episode: Episode) -> Tree:
         "idle": _padded(episode.idle, False),
         "group_id": episode.group_ids,
         "group_reward": _padded(episode.group_rewards, 0),
+        # Also here, since `filter_episodes` cannot see an episode's metadata.
+        "cut": np.full(len(episode) + 1, episode.cut),
+        "complete": np.full(len(episode) + 1, episode.complete),
     }
     if kind.branches:
         infos[names.ACTION_MASKS] = episode.action_masks

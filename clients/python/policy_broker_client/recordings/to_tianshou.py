@@ -38,10 +38,13 @@ def replay_buffer(episodes: Iterable[Episode], *, masks: bool = False) -> Replay
     buffer = ReplayBuffer.from_data(**batch)
     # `from_data` leaves this at 0, which makes the first step look like the end of an episode.
     buffer.last_index[0] = len(buffer) - 1
+    lengths = list(map(len, usable))
     info: Any = Batch(
         idle=np.concatenate([episode.idle for episode in usable]),
         group_id=np.concatenate([episode.group_ids[:-1] for episode in usable]),
         group_reward=np.concatenate([episode.group_rewards for episode in usable]),
+        cut=np.repeat([episode.cut for episode in usable], lengths),
+        complete=np.repeat([episode.complete for episode in usable], lengths),
     )
     buffer.set_array_at_key(info, "info")
     for name, key in _TIANSHOU_NAMES.items():
