@@ -1,4 +1,12 @@
-from policy_broker.cli import main
+from policy_broker_client.signals import quiet_interrupts
+
+
+def main() -> None:
+    with quiet_interrupts():
+        from policy_broker import cli
+
+        cli.main()
+
 
 if __name__ == "__main__":
     main()

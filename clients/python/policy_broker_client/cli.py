@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
+from policy_broker_client import logs
 from policy_broker_client.commands.dataset import dataset
 from policy_broker_client.commands.play import play
 from policy_broker_client.commands.relay import relay
 from policy_broker_client.commands.status import status
 from policy_broker_client.errors import UserError
-from policy_broker_client.logs import printable
 from policy_broker_client.version import __version__
 
 SERVER_COMMANDS = ("serve", "demo", "check")
@@ -45,7 +45,8 @@ def run(app: typer.Typer) -> None:
     try:
         app(prog_name="policy-broker")
     except UserError as error:
-        sys.exit(f"policy-broker: {printable(str(error))}")
+        logs.flush()  # so that the error is the last line
+        sys.exit(f"policy-broker: {logs.printable(str(error))}")
 
 
 def main() -> None:

@@ -4,8 +4,20 @@ import json
 import logging
 import re
 import sys
+import threading
+import time
 from datetime import UTC, datetime
+from queue import SimpleQueue
+from typing import TextIO
 from urllib.parse import unquote
+
+MAX_QUEUED_BYTES = 4 * 2**20
+FLUSH_SECONDS = 1.0
+# About what Python spends on a queued record beside its text. It also bounds the queue to 4,096 lines.
+_RECORD_BYTES = 1024
+# A pipe never mixes a write of up to this size with those of other workers.
+_ATOMIC_BYTES = 4096
+_IMMUTABLE = (str, int, float, type(None))
 
 _logger = logging.getLogger("policy_broker")
 _BARE = re.compile(r"[\w.:/@+-]+")
@@ -34,12 +46,96 @@ def exception(event: str, error: BaseException | None = None, /, **fields: objec
     _logger.error(event, exc_info=error or True, extra={"fields": fields})
 
 
-def configure_logging(level: int = logging.INFO, handler: logging.Handler | None = None, **fields: object) -> None:
-    """Every line gets `fields`."""
-    handler = handler or logging.StreamHandler(sys.stderr)
+def configure_logging(level: int = logging.INFO, **fields: object) -> None:
+    """Logs to standard error without ever waiting for it. Every line gets `fields`."""
+    handler = _QueuedHandler(sys.__stderr__) if sys.__stderr__ else logging.NullHandler()
     handler.setFormatter(_Logfmt(fields))
     logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
     _logger.setLevel(level)
+
+
+def flush() -> None:
+    """Waits briefly for the queued lines. A normal exit does this by itself, and `os._exit` does not."""
+    for handler in logging.root.handlers:
+        handler.flush()
+
+
+def dropped_lines() -> int:
+    """How many lines standard error did not take."""
+    return sum(handler.dropped for handler in logging.root.handlers if isinstance(handler, _QueuedHandler))
+
+
+class _QueuedHandler(logging.Handler):
+    """A thread writes the lines. Those that do not fit in its queue are dropped and counted."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        # Unbuffered, since a stuck write would hold a buffer's lock, which Python needs in order to exit.
+        self._file = open(stream.fileno(), "wb", buffering=0, closefd=False)  # noqa: SIM115
+        self._encoding = stream.encoding
+        self._queue: SimpleQueue[tuple[logging.LogRecord | str, int]] = SimpleQueue()
+        # Callers change these under the handler's lock. Only the thread changes the others.
+        self._queued_bytes = self._overflowed = 0
+        self._handled_bytes = self._failed = 0
+        threading.Thread(target=self._run, name="log", daemon=True).start()
+
+    @property
+    def dropped(self) -> int:
+        return self._overflowed + self._failed
+
+    def emit(self, record: logging.LogRecord) -> None:
+        values = [record.msg, *getattr(record, "fields", {}).values()]
+        entry: logging.LogRecord | str = record
+        # What may change, or keeps other objects alive, cannot wait for the thread to format it.
+        if record.args or record.exc_info or not all(isinstance(value, _IMMUTABLE) for value in values):
+            entry = self.format(record)
+            values = [entry]
+        size = _RECORD_BYTES + sum(map(sys.getsizeof, values))
+        if self._queued_bytes - self._handled_bytes + size > MAX_QUEUED_BYTES:
+            self._overflowed += 1
+        else:
+            self._queued_bytes += size
+            self._queue.put((entry, size))
+
+    def format(self, record: logging.LogRecord) -> str:
+        try:
+            return super().format(record)
+        except Exception as error:  # a bad log call must stop neither its caller nor the thread
+            return self._own_line("log_line_unprintable", logger=record.name, detail=repr(error))
+
+    def flush(self) -> None:
+        queued, deadline = self._queued_bytes, time.monotonic() + FLUSH_SECONDS
+        while self._handled_bytes < queued and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _own_line(self, event: str, **fields: object) -> str:
+        return super().format(logging.makeLogRecord({"msg": event, "levelname": "WARNING", "fields": fields}))
+
+    def _run(self) -> None:
+        reported = 0
+        while True:
+            batch = [self._queue.get(), *(self._queue.get() for _ in range(self._queue.qsize()))]
+            self._failed += self._write([each if isinstance(each, str) else self.format(each) for each, _ in batch])
+            missing = self.dropped - reported
+            if missing and not self._write([self._own_line("log_lines_dropped", lines=missing)]):
+                reported += missing
+            self._handled_bytes += sum(size for _, size in batch)
+
+    def _write(self, lines: list[str]) -> int:
+        """Returns how many could not be written."""
+        text = "\n".join([*lines, ""]).encode(self._encoding, "backslashreplace")
+        start = 0
+        while start < len(text):
+            end = text.rfind(b"\n", start, start + _ATOMIC_BYTES) + 1 or text.index(b"\n", start) + 1
+            try:
+                written = self._file.write(text[start:end])
+            except OSError:
+                return text.count(b"\n", start)
+            if not written:  # a full pipe that does not block
+                time.sleep(0.05)
+            start += written or 0
+        return 0
 
 
 class _Logfmt(logging.Formatter):
