@@ -1,5 +1,5 @@
-# A counter can be above zero when it is first scraped, and increase() never sees that part. So each rule on a
-# counter also takes the whole value of a series that was not there five minutes ago.
+# increase() misses the first value of a series, and a change across a gap in scraping. So a rule on a counter also
+# fires if its value is not the last one known five minutes ago. last_over_time() looks past failed scrapes.
 groups:
   - name: policy-broker
     rules:
@@ -14,8 +14,14 @@ groups:
       - alert: PolicyBrokerFallbackActions
         expr: |
           sum by (behavior, reason) (
-            (policy_broker_fallback_actions_total unless policy_broker_fallback_actions_total offset 5m)
-            or increase(policy_broker_fallback_actions_total[5m])
+            increase(policy_broker_fallback_actions_total[5m]) > 0
+            or last_over_time(policy_broker_fallback_actions_total[5m])
+              unless last_over_time(policy_broker_fallback_actions_total[5m])
+                == last_over_time(policy_broker_fallback_actions_total[1d] offset 5m)
+            # The series began again after a restart, perhaps at its old value.
+            or policy_broker_fallback_actions_total
+              and count_over_time(policy_broker_fallback_actions_total[5m])
+                < on (job, instance) group_left sum_over_time(up[5m])
           ) > 0
         labels:
           severity: warning
@@ -23,11 +29,19 @@ groups:
           summary: "Agents of {{ $labels.behavior }} got idle actions ({{ $labels.reason }}). See policy-broker status."
 
       - alert: PolicyBrokerModelLoadFailed
-        expr: sum by (instance) (policy_broker_refused_models) > 0
+        expr: sum by (instance) (last_over_time(policy_broker_refused_models[2m])) > 0
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} has a model that is refused or absent. See policy-broker status."
+
+      - alert: PolicyBrokerNoModels
+        expr: sum by (instance) (last_over_time(policy_broker_models_loaded[2m])) == 0
+        for: 3m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has had no model for 3 minutes. See policy-broker status."
 
       # Unity's default physics step is 20 ms, and the game waits for each reply.
       - alert: PolicyBrokerSlowSteps
@@ -44,11 +58,10 @@ groups:
       - alert: PolicyBrokerRecordsDropped
         expr: |
           sum by (instance, reason) (
-            (
-              policy_broker_recording_dropped_records_total
-              unless policy_broker_recording_dropped_records_total offset 5m
-            )
-            or increase(policy_broker_recording_dropped_records_total[5m])
+            increase(policy_broker_recording_dropped_records_total[5m]) > 0
+            or last_over_time(policy_broker_recording_dropped_records_total[5m])
+              unless last_over_time(policy_broker_recording_dropped_records_total[5m])
+                == last_over_time(policy_broker_recording_dropped_records_total[1d] offset 5m)
           ) > 0
         labels:
           severity: warning

@@ -112,3 +112,51 @@ tests:
             exp_annotations: {summary: a left records out of its recording (queue_full).}
       - {alertname: PolicyBrokerRecordsDropped, eval_time: 12m}
       - {<<: *dropped, eval_time: 16m}
+
+  - name: failed scrapes raise nothing while the counters are flat
+    interval: 1m
+    input_series:
+      - {series: 'up{job="policy-broker", instance="a"}', values: 1x9 0 1x9 0x9 1x9}
+      - series: 'policy_broker_fallback_actions_total{job="policy-broker", instance="a", behavior="Ball", reason="no_model"}'
+        values: 7x9 stale 7x9 stale _x9 7x9
+      - series: 'policy_broker_recording_dropped_records_total{job="policy-broker", instance="a", reason="queue_full"}'
+        values: 3x9 stale 3x9 stale _x9 3x9
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertname!="PolicyBrokerDown"}[34m])', eval_time: 40m, exp_samples: []}
+
+  - name: a count after a restart fires, even if it equals the one before, and so does one made during an outage
+    interval: 1m
+    input_series:
+      - {series: 'up{job="policy-broker", instance="a"}', values: 1x9 0 1x9 0x9 1x9}
+      - series: 'policy_broker_fallback_actions_total{job="policy-broker", instance="a", behavior="Ball", reason="no_model"}'
+        values: 2x9 stale _ 2x8 stale _x9 1x9
+    alert_rule_test:
+      - {alertname: PolicyBrokerFallbackActions, eval_time: 11m}
+      - {<<: *fallback, eval_time: 12m}
+      - {alertname: PolicyBrokerFallbackActions, eval_time: 19m}
+      - {<<: *fallback, eval_time: 31m}
+      - {alertname: PolicyBrokerFallbackActions, eval_time: 37m}
+
+  - name: a failed scrape does not clear an alert
+    interval: 1m
+    input_series:
+      - {series: 'policy_broker_refused_models{instance="a"}', values: 1 1 stale 1}
+      - series: 'policy_broker_fallback_actions_total{instance="a", behavior="Ball", reason="no_model"}'
+        values: _ 1 stale 1
+    alert_rule_test:
+      - {<<: *refused, eval_time: 2m}
+      - {<<: *fallback, eval_time: 2m}
+
+  - name: a broker with no model fires after a few minutes, and one that is starting does not
+    interval: 1m
+    input_series:
+      - {series: 'policy_broker_models_loaded{instance="a"}', values: 0 0 stale 0 0 1}
+      - {series: 'policy_broker_models_loaded{instance="b"}', values: 0 0 2x3}
+    alert_rule_test:
+      - {alertname: PolicyBrokerNoModels, eval_time: 2m}
+      - alertname: PolicyBrokerNoModels
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: a has had no model for 3 minutes. See policy-broker status.}
+      - {alertname: PolicyBrokerNoModels, eval_time: 5m}

@@ -1,12 +1,16 @@
 """A real Prometheus, with the shipped rules, scrapes a real broker that has busy players and a few troubles."""
 
+import itertools
 import json
 import math
 import re
 import shutil
 import subprocess
+import threading
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlencode
 
 import pytest
@@ -37,6 +41,13 @@ def in_background(command, log):
             process.terminate()
 
 
+def play_stranger(stranger):
+    stranger.report_statistic('Gold "spent"\n', -5, Aggregation.SUM)
+    decide(stranger, "Stranger?team=0", record(0, [0.5]))
+    for done in (False, True):  # no bundled scene has groups
+        decide(stranger, GROUPED, record(1, [0.1] * 6, done=done, group_id=1, group_reward=1))
+
+
 @pytest.fixture(scope="module")
 def broker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("broker")
@@ -48,21 +59,18 @@ def broker(tmp_path_factory):
             in_background(play, folder / "play.log"),
             connect(broker, {"Stranger?team=0": ActionSpec(continuous=1), GROUPED: ActionSpec(2)}) as stranger,
         ):
-            stranger.report_statistic('Gold "spent"\n', -5, Aggregation.SUM)
-            decide(stranger, "Stranger?team=0", record(0, [0.5]))
-            for done in (False, True):  # no bundled scene has groups
-                decide(stranger, GROUPED, record(1, [0.1] * 6, done=done, group_id=1, group_reward=1))
+            broker.play_stranger = partial(play_stranger, stranger)
+            broker.play_stranger()
             eventually(lambda: broker.metric("episode_return_count") and len(broker.samples("game_statistic_last")) > 1)
             yield broker
 
 
-@pytest.fixture(scope="module")
-def query(broker, program, repository, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prometheus")
+@contextmanager
+def prometheus(program, repository, folder, target_port):
     configuration = yaml.safe_load((repository / "deploy/prometheus/prometheus.yml").read_text())
     configuration["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     configuration["rule_files"] = [str(repository / "deploy/prometheus" / name) for name in configuration["rule_files"]]
-    configuration["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{broker.metrics_port}"]}]
+    configuration["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{target_port}"]}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(configuration))
     port = free_port()
 
@@ -85,6 +93,14 @@ def query(broker, program, repository, tmp_path_factory):
     ]
     with in_background(command, folder / "prometheus.log"):
         eventually(has_history, timeout=90)
+        yield ask
+
+
+@pytest.fixture(scope="module")
+def query(broker, program, repository, tmp_path_factory):
+    with prometheus(program, repository, tmp_path_factory.mktemp("prometheus"), broker.metrics_port) as ask:
+        broker.play_stranger()  # a panel shows only what happened after the first scrape
+        eventually(lambda: ask("delta(policy_broker_episode_group_return_count[1m]) > 0"))
         yield ask
 
 
@@ -131,6 +147,35 @@ def test_troubles_from_before_the_first_scrape_raise_alerts(query):
 
     eventually(lambda: len(firing()) >= 2)
     assert firing() == {"PolicyBrokerFallbackActions", "PolicyBrokerModelLoadFailed"}
+
+
+def test_one_failed_scrape_of_flat_counters_shows_nothing(broker, program, repository, dashboard_queries, tmp_path):
+    metrics, scrapes = broker.get("/metrics")[1].encode(), itertools.count()
+
+    class Replay(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(500 if next(scrapes) == 7 else 200)
+            self.send_header("Content-Type", "text/plain; version=0.0.4")
+            self.end_headers()
+            self.wfile.write(metrics)
+
+    (group,) = yaml.safe_load((repository / "deploy/prometheus/alerts.yml").read_text())["groups"]
+    alerts = {rule["alert"]: rule["expr"].replace("5m", "4s") for rule in group["rules"] if "5m" in rule["expr"]}
+    panels = {title: expression for title, expression in dashboard_queries(4).items() if "4s" in expression}
+    with HTTPServer(("127.0.0.1", 0), Replay) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            with prometheus(program, repository, tmp_path, server.server_port) as ask:
+                ((_, failed_at),) = eventually(lambda: ask("max_over_time((timestamp(up) and up == 0)[1m:250ms])"))
+                eventually(lambda: ask(f"timestamp(up) > {failed_at + 6}"))
+                shown = {
+                    title: ask(f"max_over_time((abs({expression}) > 0)[7s:250ms] @ {failed_at + 6})")
+                    for title, expression in (alerts | panels).items()
+                }
+        finally:
+            server.shutdown()
+    assert len(shown) > 10
+    assert {title: values for title, values in shown.items() if values} == {}
 
 
 def test_the_rules_read_metrics_that_exist(broker, repository):

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-BY_MODEL = '{behavior="Ball", model="m"}'
+BY_MODEL = '{behavior="Ball", team="1", model="m"}'
 
 
 @pytest.mark.parametrize("name", ["prometheus.yml", "kubernetes.yml"])
@@ -24,8 +24,9 @@ def test_alerts_fire_and_stay_quiet(tool, repository):
 def expect_panel(tool, dashboard_queries, tmp_path):
     """Series have one sample a minute. The panel is read at minute 4, and looks back to minute 2."""
 
-    def expect(title, series, labels, value):
+    def expect(title, series, labels, value, up="1x4"):
         inputs = [{"series": f"policy_broker_{name}", "values": values} for name, values in series.items()]
+        inputs += [{"series": name, "values": up} for name in ("up", 'up{instance="a"}', 'up{instance="b"}')]
         samples = [] if value is None else [{"labels": labels, "value": value}]
         check = {"expr": dashboard_queries(120)[title], "eval_time": "4m", "exp_samples": samples}
         case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
@@ -59,7 +60,7 @@ def test_means_survive_negative_values_and_restarts(expect_panel, sums, counts, 
 def test_returns_are_weighted_by_episodes_across_brokers(expect_panel):
     series = {}
     for instance, sums, counts in (("a", "0 0 0 0 30", "0 0 0 0 3"), ("b", "_ _ _ _ -10", "_ _ _ _ 1")):
-        labels = f'{{behavior="Ball", model="m", instance="{instance}"}}'
+        labels = f'{{behavior="Ball", team="1", model="m", instance="{instance}"}}'
         series |= {f"episode_return_sum{labels}": sums, f"episode_return_count{labels}": counts}
     expect_panel("Return by model", series, BY_MODEL, 5)
 
@@ -70,7 +71,35 @@ def test_a_summed_statistic_may_fall(expect_panel):
     expect_panel("Summed statistics per second", series, '{key="Gold"}', -2)
 
 
-@pytest.mark.parametrize(("counts", "per_second"), [("_ _ _ 60 60", 0.5), ("0 60 120 180 240", 1), ("9 9 9 9 9", 0)])
+@pytest.mark.parametrize(
+    ("counts", "per_second"),
+    [("_ _ _ 60 60", 0.5), ("900 900 stale 60 60", 0.5), ("0 60 120 180 240", 1), ("9 9 9 9 9", 0)],
+)
 def test_fallbacks_show_from_the_first_one(expect_panel, counts, per_second):
     labels = '{behavior="Ball", reason="no_model"}'
     expect_panel("Fallback actions per second", {f"fallback_actions_total{labels}": counts}, labels, per_second)
+
+
+@pytest.mark.parametrize(
+    "up", ["1 1 0 1 1", "1 1 1 0 1", "1 1 1 1 0", "1 0 0 1 1", "0 0 0 1 1", "_ _ _ 1 1"], ids=lambda up: f"up {up}"
+)
+def test_an_old_count_is_not_news_after_failed_scrapes_or_at_the_first(expect_panel, up):
+    flat = " ".join({"1": "5000", "0": "stale", "_": "_"}[each] for each in up.split())
+    for title, name, labels in (
+        ("Fallback actions per second", "fallback_actions_total", '{behavior="Ball", reason="no_model"}'),
+        ("Episodes per second", "episodes_total", '{behavior="Ball", ending="terminated"}'),
+    ):
+        expect_panel(title, {name + labels: flat}, labels, 0, up)
+    for title, name, labels, shown, value in (
+        ("Return by model", "episode_return", BY_MODEL, None, None),
+        ("Group return by model", "episode_group_return", BY_MODEL, None, None),
+        ("Episode length by model", "episode_length_decisions", BY_MODEL, None, None),
+        ("Averaged statistics", "game_statistic", '{key="Gold", aggregation="average"}', None, None),
+        ("Summed statistics per second", "game_statistic", '{key="Gold", aggregation="sum"}', '{key="Gold"}', 0),
+    ):
+        expect_panel(title, {f"{name}_sum{labels}": flat, f"{name}_count{labels}": flat}, shown, value, up)
+
+
+def test_a_restart_behind_a_failed_scrape_still_counts(expect_panel):
+    series = {f"episode_return_sum{BY_MODEL}": "9 9 9 stale -6", f"episode_return_count{BY_MODEL}": "7 7 7 stale 2"}
+    expect_panel("Return by model", series, BY_MODEL, -3, up="1 1 1 0 1")
