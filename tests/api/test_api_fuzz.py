@@ -26,8 +26,8 @@ tensors = st.builds(
 
 def pack_tensors(arrays, into):
     """Protobuf's own way, as the oracle."""
-    for name, given in arrays.items():
-        array = given if given.dtype in WIRE_TYPES else given.astype(np.float64)
+    for name, values in arrays.items():
+        array = values if values.dtype in WIRE_TYPES else values.astype(np.float64)
         into[name].CopyFrom(api.Tensor(dtype=WIRE_TYPES[array.dtype], shape=array.shape, data=array.tobytes()))
 
 
