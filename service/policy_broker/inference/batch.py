@@ -95,7 +95,7 @@ class Decisions:
             self.discrete[rows],
             None if self.memory is None else self.memory[rows],
             None if self.faults is None else self.faults[rows],
-            {name: values[rows] for name, values in self.extras.items()},
+            {name: values[rows] for name, values in self.extras.items()} if self.extras else self.extras,
             self.details,
         )
 

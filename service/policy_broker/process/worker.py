@@ -37,6 +37,17 @@ SWEEP_SHARE = 0.005
 LONGEST_PAUSE_SECONDS = 10
 # More than the calls in flight hold. At Python's 700, collections take 7% of a busy worker and free next to nothing.
 YOUNG_OBJECTS = 10_000
+# The loop gives up the GIL many times in a step. Python's default would let a model load keep it for 5 ms each time.
+SWITCH_SECONDS = 0.0002
+
+
+def _tune_scheduling(*, batch: bool) -> None:
+    """Threads that start later inherit the policy, so this comes before gRPC's."""
+    sys.setswitchinterval(SWITCH_SECONDS)
+    # gRPC's threads would otherwise push the loop off its core for each call. An operator's own policy stands.
+    if batch and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class LoopStuckError(Exception):
@@ -46,6 +57,7 @@ class LoopStuckError(Exception):
 class Worker:
     def __init__(self, settings: Settings, hosts: list[str], port: int, number: int = 0) -> None:
         """Listens at once. Calls wait until `start` has loaded the models. No two workers have the same number."""
+        _tune_scheduling(batch=settings.pin_cores)
         self.not_ready_reason: str | None = STARTING
         self.on_readiness: Callable[[str | None], None] = lambda _: None
         self._readiness_lock = threading.Lock()

@@ -16,6 +16,7 @@ from policy_broker_client.wire.limits import (
     MAX_LAYOUTS_PER_BEHAVIOR,
     MAX_OBSERVATIONS_PER_STEP,
     MAX_SENSORS_PER_AGENT,
+    LimitError,
     enforce,
 )
 from policy_broker_client.wire.png import MOST_PLANES_PER_CHANNEL, BadImageError, Frames, decode_pngs
@@ -54,8 +55,10 @@ class StepLoad:
     def add(self, observations: int, floats: int = 0) -> None:
         self.observations += observations
         self.floats += floats
-        enforce("observations in a step", self.observations, MAX_OBSERVATIONS_PER_STEP)
-        enforce("decoded floats in a step", self.floats, MAX_DECODED_FLOATS_PER_STEP)
+        if self.observations > MAX_OBSERVATIONS_PER_STEP:
+            raise LimitError("observations in a step", self.observations, MAX_OBSERVATIONS_PER_STEP)
+        if self.floats > MAX_DECODED_FLOATS_PER_STEP:
+            raise LimitError("decoded floats in a step", self.floats, MAX_DECODED_FLOATS_PER_STEP)
 
 
 class ObservationDecoder:
@@ -65,13 +68,10 @@ class ObservationDecoder:
         self._package = package
         self._true_images = true_images
         self._layouts: dict[object, Layout] = {}
-        self._uniform: Layout | None = None
+        # Set while every record has had the same sensors, so that columns can serve.
+        self.uniform_layout: Layout | None = None
         # The last frames of stacked cameras, by agent id and sensor. The oldest entry comes first.
         self._stacks: dict[tuple[int, Sensor], Frames] = {}
-
-    @property
-    def wants_columns(self) -> bool:
-        return self._uniform is not None
 
     def decode(self, records: Sequence[AgentRecord], columns: ObservationColumns | None = None) -> list[Observed]:
         """A whole step of one behavior. With several, prepare them all before decoding any."""
@@ -81,7 +81,7 @@ class ObservationDecoder:
         self, records: Sequence[AgentRecord], columns: ObservationColumns | None, load: StepLoad
     ) -> Callable[[], list[Observed]]:
         """Adds to `load`, and returns what decodes. Columns serve if every record has the sensors of the last step."""
-        layout = self._uniform
+        layout = self.uniform_layout
         if layout and columns and (floats := layout.match_columns(records, columns)) is not None:
             load.add((len(layout.sensors) + layout.further_pngs) * len(records), layout.width * len(records))
             return partial(self._read_columns, records, layout, floats, columns)
@@ -100,7 +100,7 @@ class ObservationDecoder:
         observed = [self._read_records(layout, members, records) for layout, members in groups.items()]
         (layout, members), *others = groups.items()
         is_mapped = any(each.compression_type and each.channel_mapping for each in next(iter(members.values())))
-        self._uniform = layout if layout.suits_columns and not (others or is_mapped or observed[0].errors) else None
+        self.uniform_layout = layout if layout.suits_columns and not (others or is_mapped or observed[0].errors) else None
         return observed
 
     def _group(self, records: Sequence[AgentRecord], load: StepLoad) -> Groups:

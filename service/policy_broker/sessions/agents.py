@@ -85,7 +85,8 @@ class Agents:
         for record in records:
             agent = find(record.id) or self._start(record)
             agent.episode_return += record.reward
-            agent.group_return += record.group_reward
+            if agent.group_id:
+                agent.group_return += record.group_reward
             if record.done:
                 done_rows.append(len(live) + len(done_rows))
                 self._end(agent, record)

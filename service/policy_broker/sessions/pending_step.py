@@ -117,6 +117,7 @@ class ExchangeHandler:
             message = Rows.FromString(call.request)
             key, sequence = identify(call)
             player, output = self._find_player(key), message.output
+            step = output.step
             is_step = message.header.status == STATUS_OK and output.HasField("step")
             if player and player.pending:
                 player.is_shared |= is_step and not player.is_relayed
@@ -127,12 +128,12 @@ class ExchangeHandler:
                     return answer
                 player = answer
             player.hear(call.peer)
-            parts, load = self._prepare(player, output, call.request)
+            parts, load = self._prepare(player, output.initialization, step, call.request)
         except DecodeError:
             raise MalformedRequestError("the request is not a UnityMessageProto") from None
 
         player.steps += 1
-        if side_channel := output.step.side_channel:
+        if side_channel := step.side_channel:
             export_statistics(side_channel, self._metrics)
         pending = PendingStep(call, player, sequence, parts, started, self._observe_total)
         if 4 * load.floats > len(call.request):  # compressed, so decoding is more than a copy
@@ -143,16 +144,16 @@ class ExchangeHandler:
         self._observe_decode(perf_counter() - started)
         return pending
 
-    def _prepare(self, player: Player, output: Rows.Output, request: bytes) -> tuple[list[_Part], StepLoad]:
+    def _prepare(self, player: Player, brains: bytes, step: Rows.Step, request: bytes) -> tuple[list[_Part], StepLoad]:
         """Holds the whole step to the limits before anything is decoded. If it raises, the player is as it was."""
         actions, sessions = player.actions, player.sessions
         parts: dict[str, _Part] = {}
         load, columns = StepLoad(), None
         agents = reply_bytes = 0
         try:
-            if output.initialization:
-                player.read_brains(output.initialization)
-            behaviors = output.step.behaviors
+            if brains:
+                player.read_brains(brains)
+            behaviors = step.behaviors
             enforce("behaviors in a player", len(behaviors), limits.MAX_BEHAVIORS_PER_PLAYER)
             for index, behavior in enumerate(behaviors[:]):
                 listed = behavior.agents.records
@@ -165,13 +166,13 @@ class ExchangeHandler:
                     raise MalformedRequestError(f"the behavior {key!r} is listed twice in one step")
                 session = sessions.get(key) or self._conversations.open_session(player, key)
                 own_columns = None
-                if session.decoder.wants_columns:
+                if session.decoder.uniform_layout:
                     columns = columns or Columns.FromString(request).output.step.behaviors
                     own_columns = columns[index].agents.records.observations
                 reply_bytes += session.reply_size(count)
                 parts[key] = session, BehaviorStep(records), session.decoder.prepare(records, own_columns, load)
             if reply_bytes > limits.MAX_REPLY_BYTES:  # so far, records that are done were counted too
-                sizes = [s.reply_size(sum(not record.done for record in step.records)) for s, step, _ in parts.values()]
+                sizes = [s.reply_size(sum(not record.done for record in own.records)) for s, own, _ in parts.values()]
                 enforce("bytes of actions in a reply", sum(sizes), limits.MAX_REPLY_BYTES)
         except Exception:
             for key in player.sessions.keys() - sessions.keys():
