@@ -157,7 +157,7 @@ def test_ctrl_c_during_an_import_is_quiet(package, module, arguments):
 
 @pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM])
 def test_as_process_1_a_second_signal_ends_a_drain(models, program, second):
-    unshare = [program("unshare"), "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    unshare = [program("unshare"), "--user", "--map-root-user", "--pid", "--fork"]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("this user may not make namespaces")
     serve = [*COMMAND, "serve", "--models", models, *FREE_PORTS]

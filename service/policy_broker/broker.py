@@ -48,10 +48,12 @@ class Broker:
         self.metrics.refused_models.set(len(self.catalog.failures()))
 
     def status(self) -> dict[str, Any]:
+        parameters = self._parameters.status()
         return {
             "version": __version__,
             "access": self.settings.access,
-            **self._parameters.status(),
+            **parameters,
+            "problems": parameters["problems"] + (self._recorder.problems() if self._recorder else []),
             "models": [
                 {"behavior": behavior, **model.status()}
                 for behavior, models in sorted(self.catalog.behaviors().items())

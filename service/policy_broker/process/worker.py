@@ -153,6 +153,7 @@ class Worker:
             logs.exception("thread_died", death.exc_value, thread=death.thread.name if death.thread else None)
             if self._recorder:
                 self._recorder.close()
+            logs.flush()
         finally:
             os._exit(1)
 

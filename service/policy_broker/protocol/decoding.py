@@ -100,7 +100,9 @@ class ObservationDecoder:
         observed = [self._read_records(layout, members, records) for layout, members in groups.items()]
         (layout, members), *others = groups.items()
         is_mapped = any(each.compression_type and each.channel_mapping for each in next(iter(members.values())))
-        self.uniform_layout = layout if layout.suits_columns and not (others or is_mapped or observed[0].errors) else None
+        self.uniform_layout = (
+            layout if layout.suits_columns and not (others or is_mapped or observed[0].errors) else None
+        )
         return observed
 
     def _group(self, records: Sequence[AgentRecord], load: StepLoad) -> Groups:

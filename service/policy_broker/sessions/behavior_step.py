@@ -76,5 +76,8 @@ class Recorder(Protocol):
     def open(self, player: int, behavior: str, team: int, *, mid_run: bool) -> Track:
         """With `mid_run`, the first episodes began before the broker saw the player."""
 
+    def problems(self) -> list[str]:
+        """Why records are being dropped, for `status`."""
+
     def close(self) -> None:
         """Writes out what is left."""

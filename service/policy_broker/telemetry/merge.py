@@ -100,6 +100,7 @@ def merge_status(workers: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
         "version": __version__,
         "models": distinct("models", "behavior", "model"),
         "refused_models": distinct("refused_models", "file", "reason"),
+        "problems": list(dict.fromkeys(problem for status in workers.values() for problem in status["problems"])),
         "players": numbered("players"),
         "departed_players": departed[-RECENT_DEPARTURES:],
         "events": events[::-1],

@@ -7,6 +7,7 @@ from typing import Any
 from prometheus_client.metrics_core import Metric
 
 from policy_broker.telemetry.series import Counter, Family, Gauge, Histogram, S, Summary
+from policy_broker_client import logs
 
 # Replaced models keep their series for a while, so that their last values are scraped.
 RETIRED_MODELS_KEPT = 20
@@ -101,6 +102,7 @@ class Metrics:
         self.skipped_frames = add(
             Counter, "side_channel_frames_skipped", "Side-channel frames that were not understood.", ("reason",)
         )
+        self._dropped_lines = add(Counter, "log_lines_dropped", "Log lines that nobody read in time.").labels()
         # An alert on an increase cannot see a series that is born at 1.
         for result in ("loaded", "failed"):
             self.model_loads.labels(result)
@@ -110,6 +112,7 @@ class Metrics:
         return self.families[-1]
 
     def collect(self) -> list[Metric]:
+        self._dropped_lines.value = logs.dropped_lines()
         return [family.collect() for family in self.families]
 
     def run_observer(self, model: str) -> Callable[[int, float], None]:

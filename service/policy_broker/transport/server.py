@@ -1,11 +1,12 @@
 """The gRPC port. Unity's Exchange and the broker's API go to the engine; gRPC serves health and reflection itself."""
 
+import os
+import sys
 from collections.abc import Callable
 from time import monotonic, sleep
 from typing import Any
 
 import grpc
-import psutil
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -145,5 +146,4 @@ def _patience(player: Player) -> float:
 
 
 def _usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity() or ()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

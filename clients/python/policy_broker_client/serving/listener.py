@@ -3,6 +3,7 @@
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 import psutil
@@ -58,7 +59,8 @@ def bind(server: grpc.Server, hosts: list[str], port: int, credentials: grpc.Ser
                 server.add_insecure_port(address)
         except RuntimeError as error:
             raise UserError(f"cannot listen on {address}. Choose another port with --port") from error
-    _probe_idle_peers(port)
+    with suppress(psutil.Error):  # a sandbox can hide a process's own sockets from it
+        _probe_idle_peers(port)
 
 
 def _probe_idle_peers(port: int) -> None:
