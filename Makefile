@@ -13,7 +13,7 @@ run: $(RUNTIME) ## Serve the bundled policies to simulated players, or MODELS=pa
 install: $(RUNTIME) ## Make .venv
 
 test: $(TOOLS) ## Run the tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(TOOLS) ## Check style, types and the generated stubs
 	$(BIN)/ruff check .
