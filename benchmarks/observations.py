@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from imagecodecs import png_decode, png_encode
 
-from policy_broker_client.demo import read_demo
+from policy_broker_client.demonstrations import read_demo
 from policy_broker_client.player.observations import buffer, png_image, vector
 from policy_broker_client.spec import Shape
 from policy_broker_client.stubs.communicator_objects.unity_pb2 import ObservationProto

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policy_broker.config.environment_parameters import EnvironmentParameters
-from policy_broker.config.layers import load_settings
 from policy_broker.config.settings import Settings
-from policy_broker_client.player.side_channels import SideChannels
+from policy_broker.config.settings_loader import load_settings
+from policy_broker.repository.environment_parameters import EnvironmentParameters
+from policy_broker_client.player.side_channel_manager import SideChannelManager
 from support.behaviors import write_ball
 from support.broker import RunningBroker, eventually, run_cli
 from support.graphs import write_mlp
@@ -51,7 +51,7 @@ def problems(parameters):
 
 
 def received(parameters, seed=0, player=1):
-    game = SideChannels()
+    game = SideChannelManager()
     game.receive(parameters.frames(seed, player))
     assert not game.dropped_frames
     return game

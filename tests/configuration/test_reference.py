@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from policy_broker.cli.serve import serve
-from policy_broker.config.layers import load_settings
 from policy_broker.config.settings import BehaviorSettings, EngineSettings, Settings
+from policy_broker.config.settings_loader import load_settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

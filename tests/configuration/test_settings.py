@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from policy_broker.config.layers import load_settings
+from policy_broker.config.settings_loader import load_settings
 from policy_broker_client.errors import UserError
 
 CONFIG = r"""# Мой брокер

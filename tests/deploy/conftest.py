@@ -8,8 +8,8 @@ import pytest
 import typer
 
 from policy_broker.cli.serve import serve
-from policy_broker.config.layers import load_settings
 from policy_broker.config.settings import ENVIRONMENT_PREFIX, Settings
+from policy_broker.config.settings_loader import load_settings
 from policy_broker_client.cli import build_app
 from support.broker import environment
 

@@ -22,7 +22,7 @@ from export.zoo import CHOICE, LOPSIDED, VECTOR, Wanderer, pixels, tianshou_forw
 from policy_broker.compiler.loading import load_model
 from policy_broker_client.export import ExportError, export_policy
 from policy_broker_client.export.normalization import Normalization
-from policy_broker_client.export.observations import Observer
+from policy_broker_client.export.observer import Observer
 from policy_broker_client.spec import ActionSpec
 from support.policies import bind, make_batch
 

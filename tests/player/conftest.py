@@ -44,8 +44,8 @@ class ScriptedServer(unity_pb2_grpc.UnityToExternalProtoServicer):
         if self.script:
             answer = self.script.pop(0)
             return answer(context) if callable(answer) else answer
-        is_hello = request.unity_output.rl_initialization_output.name
-        return self.welcome() if is_hello else self.answer(request)
+        is_handshake = request.unity_output.rl_initialization_output.name
+        return self.welcome() if is_handshake else self.answer(request)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from policy_broker_client.demo import HEAD_BYTES, DemoError, read_demo
+from policy_broker_client.demonstrations import HEAD_BYTES, DemoError, read_demo
 from policy_broker_client.spec import ActionSpec
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policy_broker_client.demo import DemoError, read_demo
+from policy_broker_client.demonstrations import DemoError, read_demo
 
 
 @pytest.fixture(scope="module")

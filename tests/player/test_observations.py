@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from imagecodecs import png_decode
 
-from policy_broker_client.demo import read_demo
+from policy_broker_client.demonstrations import read_demo
 from policy_broker_client.player import observations
 
 # Two channels, one row, three columns.

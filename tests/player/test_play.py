@@ -11,7 +11,7 @@ import grpc
 import pytest
 from rich.console import Console
 
-from policy_broker_client.demo import read_demo
+from policy_broker_client.demonstrations import read_demo
 from policy_broker_client.player import run
 from policy_broker_client.player.agent_groups import Replay
 from policy_broker_client.player.link import PlayerError

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.peer.environment import peer_python
 from policy_broker.protocol.decoding import ObservationDecoder
-from policy_broker_client.demo import read_demo
+from policy_broker_client.demonstrations import read_demo
 from policy_broker_client.player.observations import float_image, png_image
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from support.decoding import decode

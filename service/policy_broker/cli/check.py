@@ -13,7 +13,7 @@ def check(
     from policy_broker.cli.model_report import describe, measure_speed, try_on_demo
     from policy_broker.compiler.loading import load_model, prepare_torch
     from policy_broker.repository.discovery import explain_missing
-    from policy_broker_client.demo import read_demo
+    from policy_broker_client.demonstrations import read_demo
     from policy_broker_client.errors import UserError
     from policy_broker_client.logs import printable
 

@@ -9,7 +9,7 @@ import numpy as np
 from policy_broker.inference.batch import Batch
 from policy_broker.inference.interface import Model, ModelFacts, SpecMismatchError
 from policy_broker.protocol.decoding import ObservationDecoder
-from policy_broker_client.demo import Demo
+from policy_broker_client.demonstrations import Demo
 from policy_broker_client.spec import ActionSpec, BehaviorSpec
 from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
 from policy_broker_client.wire.actions import read_masks

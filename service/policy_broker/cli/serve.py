@@ -34,7 +34,7 @@ def serve(
     """
     flags = {name: value for name, value in locals().items() if name != "config"}
     wait_for_stop = catch_stop_signals()
-    from policy_broker.config.layers import load_settings
+    from policy_broker.config.settings_loader import load_settings
     from policy_broker.process.service import running
 
     settings = load_settings(flags, config)

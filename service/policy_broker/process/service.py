@@ -10,7 +10,7 @@ from policy_broker.process.metrics_port import HttpServer
 from policy_broker.process.supervisor import Supervisor, wait_for_orphans
 from policy_broker.process.worker import Worker
 from policy_broker.repository.discovery import RUN_CONFIGURATION, discover
-from policy_broker.repository.sources import Sources
+from policy_broker.repository.model_sources import Sources
 from policy_broker.transport.access import check_exposure, server_credentials
 from policy_broker_client import logs
 from policy_broker_client.addresses import free_port, join_address, listening_hosts

@@ -16,10 +16,10 @@ from policy_broker.repository.completeness import Contents
 from policy_broker.repository.diagnostics import Diagnostics
 from policy_broker.repository.discovery import ANY_BEHAVIOR, Scanner, trainer_name
 from policy_broker.repository.entry import ModelEntry, Origin
-from policy_broker.repository.files import Candidates, ModelFile, Stamp, usual_side_file
 from policy_broker.repository.loaded import LoadedModel
+from policy_broker.repository.model_sources import Sources
 from policy_broker.repository.ranking import Ranking
-from policy_broker.repository.sources import Sources
+from policy_broker.repository.stamps import Candidates, ModelFile, Stamp, usual_side_file
 from policy_broker.telemetry.metrics import Metrics
 from policy_broker_client import logs
 from policy_broker_client.errors import UserError

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from policy_broker.config.settings import BUNDLED_POLICIES
 from policy_broker.repository.discovery import closest
-from policy_broker.repository.sources import Sources
+from policy_broker.repository.model_sources import Sources
 from policy_broker_client import logs
 
 _MOST_ASKED_NAMES = 256

@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import urlparse
 
 from policy_broker.config.settings import behavior_of
-from policy_broker.repository.files import Candidates, ModelFile, Stamp, stamp_of, usual_side_file
 from policy_broker.repository.ranking import SUFFIXES, Ranking
+from policy_broker.repository.stamps import Candidates, ModelFile, Stamp, stamp_of, usual_side_file
 
 # A lone file serves whichever behavior it fits. No behavior has this name: it is not a whole character.
 ANY_BEHAVIOR = "\ud800"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from policy_broker.compiler.model_files import UnreadableModelError
 from policy_broker.inference.interface import ModelRefusedError
 from policy_broker.repository.completeness import HOLD_SECONDS, Contents
-from policy_broker.repository.files import Candidates, ModelFile
 from policy_broker.repository.loaded import LoadedModel
 from policy_broker.repository.ranking import Ranking
+from policy_broker.repository.stamps import Candidates, ModelFile
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from policy_broker.repository.files import Candidates, ModelFile, stamp_of, usual_side_file
+from policy_broker.repository.stamps import Candidates, ModelFile, stamp_of, usual_side_file
 
 # Best first. The last two are found only so that the user learns what to bring instead.
 SUFFIXES = (".onnx", ".pt2", ".nn", ".pt")

@@ -9,10 +9,10 @@ import secrets
 from collections.abc import Hashable
 
 from policy_broker.calls import Call
-from policy_broker.config.environment_parameters import EnvironmentParameters
 from policy_broker.errors import MalformedRequestError, PoolingProxyError, UnknownSessionError
 from policy_broker.protocol.handshake import Handshake, handshake_reply, read_handshake, setup_reply
 from policy_broker.repository.catalog import Catalog
+from policy_broker.repository.environment_parameters import EnvironmentParameters
 from policy_broker.sessions.agents import Agents
 from policy_broker.sessions.behavior_step import Recorder
 from policy_broker.sessions.initialized_events import environment_event

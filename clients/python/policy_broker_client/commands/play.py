@@ -29,7 +29,7 @@ def play(
     If the broker wants a token, put it in POLICY_BROKER_TOKEN.
     """
     from policy_broker_client.connection import Endpoint
-    from policy_broker_client.demo import read_demo
+    from policy_broker_client.demonstrations import read_demo
     from policy_broker_client.player import run
     from policy_broker_client.player.agent_groups import Replay
     from policy_broker_client.player.scenes import SCENES, find_scene

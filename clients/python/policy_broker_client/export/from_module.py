@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.errors import ExportError
-from policy_broker_client.export.source import Proposal, Source, distribution_outputs, rows
+from policy_broker_client.errors import ExportError
+from policy_broker_client.export.adapter import Adapter, Proposal, distribution_outputs, rows
 from policy_broker_client.spec import ActionSpec
 
 ACTIONS = (names.CONTINUOUS_ACTIONS, names.DISCRETE_ACTIONS)
 
 
-class ModuleSource(Source):
+class ModuleAdapter(Adapter):
     def __init__(self, module: torch.nn.Module, actions: ActionSpec | None, memory_size: int) -> None:
         super().__init__()
         if not isinstance(actions, ActionSpec) or not (actions.continuous or actions.branches):
@@ -31,7 +31,7 @@ class ModuleSource(Source):
         for name in ACTIONS:
             output = outputs.pop(name, None)
             for distribution in _distributions(output):
-                proposal.adopt(distribution, sampled=self.sampled)
+                proposal.add_distribution(distribution, sampled=self.sampled)
             if isinstance(output, Tensor) and name == names.CONTINUOUS_ACTIONS:
                 proposal.mean = rows(output)
             elif isinstance(output, Tensor):

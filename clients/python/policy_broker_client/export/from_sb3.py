@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.errors import ExportError
-from policy_broker_client.export.source import Proposal, Source, box_bounds, distribution_outputs, stretched
+from policy_broker_client.errors import ExportError
+from policy_broker_client.export.adapter import Adapter, Proposal, box_bounds, distribution_outputs, stretched
 
 
 def attached_normalizer(model: BaseAlgorithm) -> Any:
@@ -29,7 +29,7 @@ def attached_normalizer(model: BaseAlgorithm) -> Any:
     return normalizer
 
 
-class Sb3Source(Source):
+class Sb3Adapter(Adapter):
     def __init__(self, policy: BasePolicy) -> None:
         super().__init__()
         if not isinstance(policy, ActorCriticPolicy | SACPolicy | TD3Policy | DQNPolicy):
@@ -47,7 +47,7 @@ class Sb3Source(Source):
         if isinstance(policy, DQNPolicy):
             proposal.scores = [proposal.further[names.Q_VALUE]]
         for distribution in self._distributions(observation):
-            proposal.adopt(distribution, sampled=self.sampled)
+            proposal.add_distribution(distribution, sampled=self.sampled)
         if proposal.mean is not None and policy.squash_output:
             squashing: Any = policy.actor.action_dist if isinstance(policy, SACPolicy) else policy.action_dist
             proposal.squash_epsilon = squashing.epsilon

@@ -17,9 +17,9 @@ from tianshou.data import Batch
 from torch import Tensor
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.source import (
+from policy_broker_client.export.adapter import (
+    Adapter,
     Proposal,
-    Source,
     box_bounds,
     branches,
     distribution_outputs,
@@ -41,7 +41,7 @@ def acting_parts(trained: "Algorithm[Any, Any] | Policy") -> tuple[Policy, torch
     return (trained.policy if isinstance(trained, Algorithm) else trained), critic
 
 
-class TianshouSource(Source):
+class TianshouAdapter(Adapter):
     def __init__(self, policy: Any, critic: torch.nn.Module | None) -> None:
         super().__init__()
         self.policy, self.critic = policy.eval(), critic and critic.eval()
@@ -66,7 +66,7 @@ class TianshouSource(Source):
             result = self.policy(batch, state)
         proposal = Proposal(further=self._further_outputs(batch, result))
         if "dist" in result:
-            proposal.adopt(result.dist, sampled=self.sampled)
+            proposal.add_distribution(result.dist, sampled=self.sampled)
             proposal.squash_epsilon = SQUASH_EPSILON if "log_prob" in result else None
         elif isinstance(self.policy.action_space, spaces.Box):
             proposal.mean = rows(result.act)

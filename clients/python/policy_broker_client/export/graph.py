@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.errors import ExportError
-from policy_broker_client.export.observations import Observer
-from policy_broker_client.export.source import Proposal, Source
+from policy_broker_client.errors import ExportError
+from policy_broker_client.export.adapter import Adapter, Proposal
+from policy_broker_client.export.observer import Observer
 from policy_broker_client.spec import Shape
 
 CONTRACT_VERSION = 3
@@ -23,10 +23,10 @@ LOG_SQRT_TWO_PI = math.log(2 * math.pi) / 2
 class ServableGraph(torch.nn.Module):
     """Runs the policy once on an example, to learn the sizes of its actions and memory."""
 
-    def __init__(self, source: Source, observer: Observer, sensors: list[Tensor]) -> None:
+    def __init__(self, adapter: Adapter, observer: Observer, sensors: list[Tensor]) -> None:
         super().__init__()
-        self.source, self.observer = source, observer
-        proposal = source(observer(sensors), None, None)
+        self.adapter, self.observer = adapter, observer
+        proposal = adapter(observer(sensors), None, None)
         self.branches = [scores.shape[1] for scores in proposal.scores]
         self.memory_size = 0 if proposal.memory is None else proposal.memory.shape[1]
         self.input_shapes: dict[str, Shape] = {
@@ -56,7 +56,7 @@ class ServableGraph(torch.nn.Module):
         inputs = dict(zip(self.input_shapes, tensors, strict=True))
         allowed = inputs.pop(names.ACTION_MASKS) > 0 if self.branches else None
         memory = inputs.pop(names.RECURRENT_IN).flatten(1) if self.memory_size else None
-        outputs = self._outputs(self.source(self.observer(list(inputs.values())), allowed, memory), allowed)
+        outputs = self._outputs(self.adapter(self.observer(list(inputs.values())), allowed, memory), allowed)
         return tuple(outputs[name] for name in self.output_names)
 
     def _outputs(self, proposal: Proposal, allowed: Tensor | None) -> Mapping[str, Tensor]:
@@ -72,7 +72,7 @@ class ServableGraph(torch.nn.Module):
     def _continuous_outputs(self, proposal: Proposal, mean: Tensor) -> dict[str, Tensor]:
         outputs = {}
         mode = act = mean
-        sampled = self.source.sampled and proposal.std is not None
+        sampled = self.adapter.sampled and proposal.std is not None
         if proposal.std is not None:
             log_density = -proposal.std.log() - LOG_SQRT_TWO_PI
             if sampled:
@@ -83,10 +83,10 @@ class ServableGraph(torch.nn.Module):
                 mode, act = mode.tanh(), act.tanh()
                 log_density = log_density - (1 - act * act + proposal.squash_epsilon).log()
             outputs = {names.MEAN: mean, names.STD: proposal.std, names.LOG_PROB: log_density.sum(1)}
-        actions = self.source.map_action(act)
+        actions = self.adapter.map_action(act)
         return outputs | {
             names.CONTINUOUS_ACTIONS: actions,
-            names.DETERMINISTIC_CONTINUOUS_ACTIONS: self.source.map_action(mode) if sampled else actions,
+            names.DETERMINISTIC_CONTINUOUS_ACTIONS: self.adapter.map_action(mode) if sampled else actions,
             names.ACT: act,
         }
 
@@ -97,7 +97,7 @@ class ServableGraph(torch.nn.Module):
         outputs = {}
         if proposal.scores_are_logits:
             logits = [scores.log_softmax(1) for scores in masked]
-            chosen = [_multinomial(branch) for branch in logits] if self.source.sampled else best
+            chosen = [_multinomial(branch) for branch in logits] if self.adapter.sampled else best
             picked = [branch.gather(1, index) for branch, index in zip(logits, chosen, strict=True)]
             outputs = {names.LOG_PROB: torch.cat(picked, 1).sum(1), names.DIST_LOGITS: torch.cat(logits, 1)}
             outputs[names.LOGITS] = outputs[names.DIST_LOGITS]  # Unless the policy has logits of its own.

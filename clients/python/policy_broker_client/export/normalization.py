@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from policy_broker_client.export.errors import ExportError
+from policy_broker_client.errors import ExportError
 
 # The key of an entry of a dict observation, or None for an observation that is one array.
 Key = str | None

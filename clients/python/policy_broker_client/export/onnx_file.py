@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from torch.distributions import Distribution
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.errors import ExportError
+from policy_broker_client.errors import ExportError
 from policy_broker_client.export.graph import EXAMPLE_ROWS, OPSET, ServableGraph
 from policy_broker_client.version import __version__
 

@@ -1,7 +1,8 @@
 """The one call: copy the policy, trace it, verify the result, write it."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,13 +11,13 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from policy_broker_client.export.errors import ExportError, explained
-from policy_broker_client.export.from_module import ModuleSource
+from policy_broker_client.errors import ExportError, UserError
+from policy_broker_client.export.adapter import Adapter
+from policy_broker_client.export.from_module import ModuleAdapter
 from policy_broker_client.export.graph import EXAMPLE_ROWS, ServableGraph
 from policy_broker_client.export.normalization import read_normalization
-from policy_broker_client.export.observations import Observer, Sensors, read_shapes
+from policy_broker_client.export.observer import Observer, Sensors, read_shapes
 from policy_broker_client.export.onnx_file import trace, write_atomically
-from policy_broker_client.export.source import Source
 from policy_broker_client.export.verification import record_episodes, verify
 from policy_broker_client.spec import ActionSpec
 
@@ -55,44 +56,59 @@ def export_policy(
     if path.suffix != ".onnx":
         raise ExportError(f"{path} must end in .onnx, or a broker will not load it.")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        with explained("Cannot copy the policy", "Remove what copy.deepcopy cannot copy from it."):
-            source, attached_normalizer = _wrap(policy, actions, memory_size, find_normalizer=normalizer is None)
+        with _explained("Cannot copy the policy", "Remove what copy.deepcopy cannot copy from it."):
+            adapter, attached_normalizer = _wrap(policy, actions, memory_size, find_normalizer=normalizer is None)
         if deterministic is not None:
-            source.sampled = not deterministic
-        space = source.observation_space if observation_space is None else observation_space
-        if isinstance(source, ModuleSource) and space is None:
+            adapter.sampled = not deterministic
+        space = adapter.observation_space if observation_space is None else observation_space
+        if isinstance(adapter, ModuleAdapter) and space is None:
             sensors = _one_argument_each(sensors)
         observer = Observer(space, sensors, read_normalization(attached_normalizer or normalizer))
-        with explained(f"The policy does not run on the sensors {observer.sensors}", "Check `sensors`."):
+        with _explained(f"The policy does not run on the sensors {observer.sensors}", "Check `sensors`."):
             example, _ = observer.example(EXAMPLE_ROWS, np.random.default_rng(0))
-            graph = ServableGraph(source, observer, [torch.tensor(sensor) for sensor in example])
+            graph = ServableGraph(adapter, observer, [torch.tensor(sensor) for sensor in example])
             episodes = record_episodes(graph)
-        with explained("Torch cannot trace the policy", "It needs plain Torch code with no branch on a value."):
+        with _explained("Torch cannot trace the policy", "It needs plain Torch code with no branch on a value."):
             model = trace(graph)
-        with explained("The exported model cannot be verified", "Avoid len() and a bare squeeze() on a batch."):
+        with _explained("The exported model cannot be verified", "Avoid len() and a bare squeeze() on a batch."):
             verify(model, graph, episodes)
     write_atomically(model, path)
     return path
 
 
-def _wrap(policy: Any, actions: ActionSpec | None, memory_size: int, *, find_normalizer: bool) -> tuple[Source, Any]:
+@contextmanager
+def _explained(problem: str, remedy: str) -> Iterator[None]:
+    """For steps that run the user's code, which may raise anything. The cause stays chained."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        first_line = str(cause).strip().partition("\n")[0][:300]
+        raise ExportError(f"{problem} ({type(cause).__name__}: {first_line}). {remedy}") from error
+
+
+def _wrap(policy: Any, actions: ActionSpec | None, memory_size: int, *, find_normalizer: bool) -> tuple[Adapter, Any]:
     """Imports a library only for a policy that comes from it."""
     ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(policy).__mro__}
-    source: Source
+    adapter: Adapter
     normalizer = None
     if ancestors & {("stable_baselines3", "BaseAlgorithm"), ("stable_baselines3", "BasePolicy")}:
-        from policy_broker_client.export.from_sb3 import Sb3Source, attached_normalizer
+        from policy_broker_client.export.from_sb3 import Sb3Adapter, attached_normalizer
 
         if not isinstance(policy, torch.nn.Module):
             normalizer = attached_normalizer(policy) if find_normalizer else None
             policy = policy.policy
-        source = Sb3Source(_copy(policy).eval())
+        adapter = Sb3Adapter(_copy(policy).eval())
     elif ancestors & {("tianshou", "Algorithm"), ("tianshou", "Policy")}:
-        from policy_broker_client.export.from_tianshou import TianshouSource, acting_parts
+        from policy_broker_client.export.from_tianshou import TianshouAdapter, acting_parts
 
-        source = TianshouSource(*_copy(acting_parts(policy)))
+        adapter = TianshouAdapter(*_copy(acting_parts(policy)))
     elif isinstance(policy, torch.nn.Module):
-        return ModuleSource(_copy(policy).eval(), actions, memory_size).to("cpu", torch.float32), None
+        return ModuleAdapter(_copy(policy).eval(), actions, memory_size).to("cpu", torch.float32), None
     else:
         raise ExportError(
             f"Cannot export a {type(policy).__name__}; pass a Stable-Baselines3 model, a Tianshou Algorithm or "
@@ -100,7 +116,7 @@ def _wrap(policy: Any, actions: ActionSpec | None, memory_size: int, *, find_nor
         )
     if actions is not None or memory_size:
         raise ExportError("This policy knows its own actions and memory; leave out `actions` and `memory_size`.")
-    return source.cpu(), normalizer
+    return adapter.cpu(), normalizer
 
 
 def _one_argument_each(sensors: Sensors | None) -> Sensors | None:

@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.errors import ExportError
+from policy_broker_client.errors import ExportError
 from policy_broker_client.export.graph import ServableGraph
 
 BATCH_SIZES = (1, 2, 13)
@@ -48,7 +48,7 @@ def record_episodes(graph: ServableGraph) -> list[list[Step]]:
             sensors, observation = graph.observer.example(rows, random)
             seed = int(random.integers(1 << 31))
             torch.default_generator.manual_seed(seed)
-            outputs, state = graph.source.original(observation, state)
+            outputs, state = graph.adapter.original(observation, state)
             expected = {name: np.array(torch.as_tensor(values).numpy(force=True)) for name, values in outputs.items()}
             if not all(np.isfinite(expected.get(name, 0)).all() for name in names.DETERMINISTIC_FORMS.values()) or any(
                 np.isnan(values).any() for values in expected.values()

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from policy_broker_client.demo import Demo
+from policy_broker_client.demonstrations import Demo
 from policy_broker_client.player.communicator import Communicator
 from policy_broker_client.player.observations import EQUIVARIANT, PACKAGE_VERSION, PLAIN, vector
 from policy_broker_client.player.scenes import Scene

@@ -14,7 +14,7 @@ from policy_broker_client.connection import Metadata
 from policy_broker_client.player.link import BadReply, CallFailed, Link, Refused, ToldToQuit
 from policy_broker_client.player.observations import PACKAGE_VERSION
 from policy_broker_client.player.remote_policy import Actions, RemotePolicy, Tally
-from policy_broker_client.player.side_channels import SideChannels
+from policy_broker_client.player.side_channel_manager import SideChannelManager
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from policy_broker_client.wire.actions import idle_behaviors
@@ -64,7 +64,7 @@ class Communicator:
         self.communication_version = communication_version
         self.connected = False
         self.tally = Tally()
-        self.side_channels = SideChannels()
+        self.side_channels = SideChannelManager()
         # The reply to the handshake, and the latest reply to a step.
         self.server = unity.UnityRLInitializationInputProto()
         self.last_reply = unity.UnityMessageProto()

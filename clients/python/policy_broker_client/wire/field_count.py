@@ -36,7 +36,7 @@ def count_fields(request: bytes, kind: type[Message] = unity_pb2.UnityMessagePro
     if len(request) <= UNCOUNTED_BYTES:
         return
     try:
-        _Census(request).walk(0, len(request), _Schema(kind.DESCRIPTOR))
+        _FieldCounter(request).walk(0, len(request), _Schema(kind.DESCRIPTOR))
     except IndexError as error:
         raise DecodeError("the last field is cut short") from error
 
@@ -51,7 +51,7 @@ class _Schema:
         self.integers = {f.number for f in message.fields if f.type in _INTEGERS}
 
 
-class _Census:
+class _FieldCounter:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._fields = 0

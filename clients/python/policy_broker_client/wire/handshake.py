@@ -1,4 +1,4 @@
-"""What a player says of itself: versions in the hello, then each behavior's key and actions."""
+"""What a player says of itself: versions in the handshake, then each behavior's key and actions."""
 
 import re
 

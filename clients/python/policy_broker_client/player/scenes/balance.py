@@ -33,7 +33,7 @@ class Balance(Scene):
         distance = float(np.hypot(*self._position[agent]))
         return {"Balance/Dropped": float(distance > 1), "Balance/FinalDistance": distance}
 
-    def _place(self, agent: int) -> None:
+    def _reset_agent(self, agent: int) -> None:
         self._position[agent], self._velocity[agent] = self._rng.uniform(-0.3, 0.3, (2, 2))
         self._tilt[agent] = 0
         self._gravity[agent] = self._parameter("gravity", 9.81, 0, 100)

@@ -32,7 +32,7 @@ class Corridor(Scene):
     def statistics(self, agent: int) -> dict[str, float]:
         return {"Corridor/CorrectDoor": float(self._correct[agent])}
 
-    def _place(self, agent: int) -> None:
+    def _reset_agent(self, agent: int) -> None:
         self._position[agent] = 0
         self._length[agent] = round(self._parameter("corridor_length", 4, 1, self.max_steps - 1))
         self._sign[agent] = self._rng.integers(LEFT, RIGHT + 1)

@@ -32,7 +32,7 @@ class MaskedGrid(Scene):
     def statistics(self, agent: int) -> dict[str, float]:
         return {"MaskedGrid/ReachedGoal": float((self._position[agent] == self._goal[agent]).all())}
 
-    def _place(self, agent: int) -> None:
+    def _reset_agent(self, agent: int) -> None:
         self._size[agent] = size = round(self._parameter("grid_size", 7, 3, 99))
         cells = np.zeros((2, 2), np.int64)
         while _is_pillar(cells).any() or (cells[0] == cells[1]).all():

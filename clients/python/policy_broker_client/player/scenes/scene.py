@@ -37,7 +37,7 @@ class Scene(ABC):
     def restart(self, agent: int) -> None:
         """Begins an episode. Call it for every agent before anything else."""
         self._age[agent] = 0
-        self._place(agent)
+        self._reset_agent(agent)
 
     def step(self, continuous: Floats, discrete: Indices) -> Outcome:
         rewards, ended = self._advance(continuous, discrete)
@@ -57,7 +57,7 @@ class Scene(ABC):
         """The game's own figures for an episode that has just ended."""
 
     @abstractmethod
-    def _place(self, agent: int) -> None: ...
+    def _reset_agent(self, agent: int) -> None: ...
 
     @abstractmethod
     def _advance(self, continuous: Floats, discrete: Indices) -> tuple[Floats, Flags]:

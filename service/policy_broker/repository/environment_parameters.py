@@ -7,9 +7,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from policy_broker.config.runs import CONFIGURATION, STATUS, Parameter, Run, find_run, read_run
 from policy_broker.config.samplers import NO_SEED, Sampler
 from policy_broker.config.settings import Settings
+from policy_broker.repository.runs import CONFIGURATION, STATUS, Parameter, Run, find_run, read_run
 from policy_broker_client import logs
 from policy_broker_client.wire.side_channels import parameter_frame, sampler_frame
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.errors import ExportError
+from policy_broker_client.errors import ExportError
 from policy_broker_client.export.normalization import Key, Normalization, Normalize, Statistics
 from policy_broker_client.spec import Shape
 

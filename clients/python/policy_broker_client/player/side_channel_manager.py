@@ -6,7 +6,7 @@ from policy_broker_client.player.link import BadReply
 from policy_broker_client.wire import side_channels as wire
 
 
-class SideChannels:
+class SideChannelManager:
     def __init__(self) -> None:
         self.engine_settings: dict[wire.EngineSetting, tuple[float, ...]] = {}
         self.environment_parameters: dict[str, float | wire.SeededSampler] = {}

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from policy_broker_client import tensor_names as names
-from policy_broker_client.export.errors import ExportError
+from policy_broker_client.errors import ExportError
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Proposal:
     memory: Tensor | None = None
     further: dict[str, Tensor] = field(default_factory=dict)
 
-    def adopt(self, distribution: Distribution, *, sampled: bool) -> None:
+    def add_distribution(self, distribution: Distribution, *, sampled: bool) -> None:
         while isinstance(distribution, Independent):
             distribution = distribution.base_dist
         if isinstance(distribution, Normal):
@@ -48,7 +48,7 @@ class Proposal:
             self.mean = rows(distribution.mode)
 
 
-class Source(torch.nn.Module, ABC):
+class Adapter(torch.nn.Module, ABC):
     """Wraps a private copy of the user's policy, so it may change that copy."""
 
     observation_space: Any = None
@@ -81,7 +81,7 @@ def distribution_outputs(distributions: Sequence[Distribution]) -> dict[str, Ten
     """The further outputs by which the file must describe these distributions when no action is masked."""
     described = Proposal()
     for distribution in distributions:
-        described.adopt(distribution, sampled=False)
+        described.add_distribution(distribution, sampled=False)
     outputs = {names.DIST_LOGITS: torch.cat(list(described.scores), 1)} if described.scores else {}
     if described.mean is not None and described.std is not None:
         outputs |= {names.MEAN: described.mean, names.STD: described.std}
