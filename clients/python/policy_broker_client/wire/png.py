@@ -15,6 +15,7 @@ _CHUNK_OVERHEAD = 12  # length, type and checksum
 _SMALL_CHUNKS = 16
 _BYTES_PER_CHUNK = 256
 _IMAGE_HEAD = struct.Struct(">16xIIBB")
+_COLOR_TYPE = slice(25, 26)
 _COLOR_TYPES = {2: "rgb", 6: "rgba"}
 # A frame of one channel takes a whole PNG, and none is more wasteful than that.
 MOST_PLANES_PER_CHANNEL = 4
@@ -73,7 +74,7 @@ def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32], k
     sources = _sources(tuple(mapping), channels)
     # With a mapping, one file too many is read so as to notice it. Without one, the rest is padding.
     files = split_pngs(data, len(mapping) // 3 + 1 if mapping else (channels + 2) // 3)
-    frames = {file: known[file] if file in known else _decode(file, size).transpose(2, 0, 1) for file in files}
+    frames = {file: known[file] if file in known else _decode(file, size).transpose(2, 0, 1).copy() for file in files}
     images = [frames[file] for file in files]
     found, wanted = sum(map(len, images)), len(mapping) or channels
     if mapping and found < wanted:
@@ -96,9 +97,12 @@ def decode_pngs(data: bytes, mapping: Sequence[int], out: NDArray[np.float32], k
 def decode_unmapped(observations: Sequence[bytes], out: NDArray[np.float32]) -> None:
     """Fills `out`, which is [observations, channels, height, width], from a sensor that has no channel mapping."""
     size = out.shape[2], out.shape[3]
-    if out.shape[1] == 3 and all(observations):  # a colour camera: one file each, and one division for them all
-        pixels = np.array([_decode(split_pngs(data, 1)[0], size)[..., :3] for data in observations])
-        np.divide(pixels.transpose(0, 3, 1, 2), _FULL, out=out)
+    if out.shape[1] in (1, 3) and {data[_COLOR_TYPE] for data in observations} == {b"\2"}:  # a camera: one division
+        pixels = np.array([_decode(split_pngs(data, 1)[0], size) for data in observations]).transpose(0, 3, 1, 2)
+        if out.shape[1] == 3:
+            np.divide(pixels, _FULL, out=out)
+        else:
+            np.divide(np.add(pixels[:, 0], pixels[:, 1], dtype=np.uint16) + pixels[:, 2], 3 * _FULL, out=out[:, 0])
     else:
         for data, image in zip(observations, out, strict=True):
             decode_pngs(data, (), image)
