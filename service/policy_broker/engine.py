@@ -6,10 +6,7 @@ A call usually passes all four stages in one tick. One whose job goes to a helpe
 from collections.abc import Callable, Iterable, Mapping
 
 from policy_broker.calls import Call, PendingCall
-from policy_broker.inference.scheduler import Helpers, Scheduler
-
-# Images wait undecoded while this many decoded floats are waiting for their models.
-MAX_BACKLOG_FLOATS = 2**24
+from policy_broker.inference.scheduler import DecodingScheduler, Helpers, Scheduler
 
 # Gives the reply at once, or what is pending for it. Raising refuses the call.
 Handler = Callable[[Call], bytes | PendingCall]
@@ -22,7 +19,7 @@ class Engine:
         self._handlers = handlers
         self._refuse = refuse
         self._helpers = helpers
-        self._decoders = Scheduler(helpers)
+        self._decoders = DecodingScheduler(helpers)
         self._models = Scheduler(helpers)
         self._deferred: list[Call] = []
 
@@ -31,7 +28,7 @@ class Engine:
         calls, self._deferred = [*self._deferred, *calls], []
 
         decoded = [pending for call in calls if (pending := self._decode(call))]
-        decoded += [job.take_owner() for job in self._decoders.run(MAX_BACKLOG_FLOATS - self._models.backlog)]
+        decoded += [job.take_owner() for job in self._decoders.run()]
 
         for pending in decoded:
             self._route(pending)
@@ -44,7 +41,9 @@ class Engine:
             if not pending.unfinished_jobs:
                 self._reply(pending)
 
-        return bool(self._deferred or ((decoded or finished) and (self._decoders.backlog or self._models.backlog)))
+        # Jobs that could not start in this tick are waiting for a helper, which wakes the loop.
+        has_jobs = self._decoders.unfinished_jobs or self._models.unfinished_jobs
+        return bool(self._deferred or (has_jobs and (decoded or finished)))
 
     def _decode(self, call: Call) -> PendingCall | None:
         """Returns the call if it is ready to be routed."""
@@ -77,4 +76,6 @@ class Engine:
             pending.call.reply(pending.reply())
         except Exception as error:
             self._refuse(pending.call, error)
+        if pending.decoding:
+            self._decoders.release(pending.decoding)
         self._deferred += pending.followers

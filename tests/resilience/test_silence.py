@@ -48,8 +48,8 @@ def test_a_game_that_is_frozen_for_70_seconds_keeps_its_memory(models):
     with RunningBroker("--models", models, "--deterministic") as broker, RunningRelay(broker) as relay:
         games = [silent_game(broker.port), silent_game(relay.port)]
         before = [step(game, 0) for game in games]
-        for game in games:  # each freezes with a step on its way
-            game.send(grpc_message(step_bytes({BALL: [record(9999, point(0))] * 2000}, ACTIONS)))
+        for game in games:  # each freezes with a reply on its way that fills its buffer
+            game.send(grpc_message(step_bytes({BALL: [record(9999, point(0))] * 40_000}, ACTIONS)))
             while game.unsent:
                 game.flush()
         time.sleep(70)

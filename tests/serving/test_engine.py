@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from policy_broker import engine
+from policy_broker.inference import scheduler
 from policy_broker.inference.policy import ProgramPolicy
 from policy_broker_client.client import Client
 from policy_broker_client.player.observations import png_image
@@ -60,7 +60,8 @@ def test_overlapping_steps_on_one_connection_idle_from_then_on_and_name_the_rela
     player = core.join(MEMORY, ACTIONS[MEMORY])
     replies = core.exchange([player.call_for(record(0, point(0))), player.call_for(record(0, point(1)))])
     assert [actions_in(reply, MEMORY) for reply in replies] == [[[0, 0, 0]]] * 2
-    assert player.decide(record(0, point(0))) == [[0, 0, 0]]
+    assert player.decide(record(0, point(0), done=True, reward=1), record(0, point(0))) == [[0, 0, 0]]
+    assert core.metric("episode_return_count") == 0
     assert "policy-broker relay" in player.status()["fallbacks"]["shared_connection"]["detail"]
 
 
@@ -80,17 +81,19 @@ def test_a_quick_model_plays_on_while_a_slow_one_runs_and_its_images_wait_undeco
     models, stalled_cameras, monkeypatch
 ):
     image = record(0, png_image(np.ones((3, 180, 320))))
-    monkeypatch.setattr(engine, "MAX_BACKLOG_FLOATS", 2 * 3 * 180 * 320)
+    monkeypatch.setattr(scheduler, "MAX_DECODED_IN_QUEUE", 2 * 3 * 180 * 320)
     core = Core(models)
     stalled_cameras.clear()
     slow = [core.join(CAMERA, ActionSpec(2)).call_for(image) for _ in range(10)]
     quick = core.join(BALL, ACTIONS[BALL])
     core.engine.tick(slow)
-    eventually(lambda: core.engine.tick([]) is None or core.engine._models.backlog >= engine.MAX_BACKLOG_FLOATS)
+    eventually(lambda: core.engine.tick([]) is None or core.engine._models.unfinished_jobs == 2)
+    other_camera = core.join("Unserved?team=0", ActionSpec(2))
     for _ in range(20):
+        assert other_camera.decide(image) == [[0, 0]]
         assert_same(quick.decide(record(0, point(0))), episode(models / "Ball.onnx", point(0)))
     assert [call.answer for call in slow] == [None] * 10
-    assert core.engine._models.backlog <= 2 * engine.MAX_BACKLOG_FLOATS
+    assert core.engine._models.unfinished_jobs == 2
     stalled_cameras.set()
     eventually(lambda: core.engine.tick([]) is None or all(call.answer for call in slow))
     assert core.metric("decisions_total", behavior="Camera") == 10

@@ -1,11 +1,12 @@
 import threading
+import time
 
 import numpy as np
 import pytest
 
 from policy_broker.inference.batch import Batch, Decisions
 from policy_broker.inference.interface import DeviceLostError
-from policy_broker.inference.scheduler import MAX_BATCH_FLOATS, Helpers, Job, Scheduler, WorkQueue, policy_queue
+from policy_broker.inference.scheduler import Helpers, Job, Scheduler, WorkQueue, policy_queue
 from support.broker import eventually
 
 
@@ -39,7 +40,7 @@ def submit(scheduler, policy, value, rows=1, size=1):
 
 
 def finish(scheduler):
-    eventually(lambda: scheduler.run() is None or not scheduler.backlog)
+    eventually(lambda: scheduler.run() is None or not scheduler.unfinished_jobs)
 
 
 def test_what_arrives_during_one_run_forms_the_next(scheduler):
@@ -73,14 +74,13 @@ def test_a_failure_reaches_only_the_caller_that_caused_it(scheduler):
     assert (good.result.continuous.tolist(), good.error, str(bad.error)) == ([[2]], None, "negative")
 
 
-def test_large_jobs_wait_for_the_budget_and_small_ones_do_not(scheduler):
-    large, small = Doubler(), Doubler()
-    small.queue.seconds_per_float = 0
-    submit(scheduler, large, 1, size=MAX_BATCH_FLOATS + 1)
-    job = submit(scheduler, small, 1)
-    assert (scheduler.run(budget=0), large.runs) == ([job], [])
-    finish(scheduler)
-    assert large.runs == [1]
+def test_one_quick_run_does_not_keep_a_slow_policy_on_this_thread(scheduler):
+    threads = []
+    queue = WorkQueue(lambda seconds: [threads.append(threading.current_thread()) or time.sleep(seconds[0])])
+    for seconds in (0, 0, 0.05, 0.05):
+        scheduler.submit(Job(queue, seconds, 1), None)
+        finish(scheduler)
+    assert threads[-1] is not threading.current_thread()
 
 
 def test_a_lost_device_ends_the_loop(scheduler):

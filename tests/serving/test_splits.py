@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from policy_broker_client.spec import ActionSpec
+from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from support.broker import RunningBroker
 from support.graphs import write_constant
 from support.playing import connect, decide, record
@@ -61,6 +62,19 @@ def test_by_agent_mixes_teammates_and_credits_only_the_groups_that_were_whole(br
     assert 10 < whole < 50
     assert broker.metric("episode_group_return_count", behavior="agent") == 2 * whole
     assert broker.metric("episode_return_count", behavior="agent") == 2 * 60
+
+
+def test_a_group_with_an_idle_member_is_not_credited_and_one_that_is_joined_late_is(broker):
+    key, unreadable = "group?team=5", unity.ObservationProto(shape=[1])
+    ending = [record(agent, [0], group_id=1, done=True, group_reward=1) for agent in (0, 1)]
+    with connect(broker, {key: ONE}) as player:
+        decide(player, key, record(0, [0], group_id=1), record(1, unreadable, group_id=1))
+        decide(player, key, *ending)
+        assert broker.metric("episode_group_return_count", team="5") == 0
+        decide(player, key, record(0, [0]))
+        decide(player, key, record(0, [0], group_id=1), record(1, [0], group_id=1))
+        decide(player, key, *ending)
+        assert broker.metric("episode_group_return_count", team="5") == 2
 
 
 def test_by_player_gives_a_whole_game_one_model(broker):

@@ -40,7 +40,7 @@ spec:
             - name: metrics
               containerPort: 9504
           startupProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 150

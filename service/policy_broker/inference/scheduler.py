@@ -21,8 +21,10 @@ MAX_BATCH_FLOATS = 2**17
 QUICK_SECONDS, LONG_SECONDS = 0.0005, 0.02
 _MOST_HELPERS = 64
 _REMEMBER_SECONDS = 1
-# The estimate follows the best recent speed, since a batch that was interrupted says nothing of the next.
-_ESTIMATE_GROWTH = 1.1
+# A short batch may only have been interrupted, so it raises the estimate for the next by at most this factor.
+_ESTIMATE_GROWTH = 2
+# Decoded floats that may wait for their models: from one queue, and from all.
+MAX_DECODED_IN_QUEUE, MAX_DECODED = 2**23, 2**27
 
 
 class WorkQueue:
@@ -82,8 +84,10 @@ class Helpers:
         self._shared_until = 0.0
 
     def note(self, queue: WorkQueue, caller: str) -> None:
-        """Callers gain from helpers if they use different models, or if there is a core for each."""
-        if caller != self._last_caller and (self.cores > 1 or id(queue) != self._last_queue):
+        """Watches who submits which jobs. A lone caller gains nothing from a helper, and neither do callers that share
+        one model on one core."""
+        has_company = caller != self._last_caller
+        if has_company and (self.cores > 1 or id(queue) != self._last_queue):
             self._shared_until = perf_counter() + _REMEMBER_SECONDS
         self._last_queue, self._last_caller = id(queue), caller
 
@@ -93,11 +97,10 @@ class Helpers:
 
 class Scheduler:
     def __init__(self, helpers: Helpers) -> None:
-        # The size of all jobs that are queued or running.
-        self.backlog = 0
+        # How many are queued or running.
+        self.unfinished_jobs = 0
         self._helpers = helpers
         self._waiting: dict[WorkQueue, None] = {}
-        self._running_size = 0
         # Helper threads append to this, and touch nothing else here.
         self._finished: deque[list[Job]] = deque()
 
@@ -105,27 +108,23 @@ class Scheduler:
         job.owner = owner
         job.queue.jobs.append(job)
         self._waiting[job.queue] = None
-        self.backlog += job.size
+        self.unfinished_jobs += 1
 
-    def run(self, budget: float = math.inf) -> list[Job]:
-        """Gives each queue a turn, and returns the jobs that have finished. Raises DeviceLostError.
-
-        A job too large to be joined with others waits while those that are running exceed the budget.
-        """
-        if not self.backlog:
+    def run(self) -> list[Job]:
+        """Gives each queue a turn, and returns the jobs that have finished. Raises DeviceLostError."""
+        if not self.unfinished_jobs:
             return []
         finished = self._collect()
-        for queue in list(self._waiting):
-            if queue.running >= self._helpers.cores:
-                continue
-            if self._running_size >= budget and queue.jobs[0].size > MAX_BATCH_FLOATS:
-                continue
+        for queue in filter(self._may_start, list(self._waiting)):
             jobs, size = self._take(queue)
             if self._helpers.are_wanted(size * queue.seconds_per_float):
                 self._helpers.pool.submit(self._help, jobs, size)
             else:
                 self._execute(jobs, size)
         return finished + self._collect()
+
+    def _may_start(self, queue: WorkQueue) -> bool:
+        return queue.running < self._helpers.cores
 
     def _take(self, queue: WorkQueue) -> tuple[list[Job], int]:
         waiting = queue.jobs
@@ -138,7 +137,6 @@ class Scheduler:
         if waiting:  # to the back of the line
             self._waiting[queue] = None
         queue.running += 1
-        self._running_size += size
         return jobs, size
 
     def _help(self, jobs: list[Job], size: int) -> None:
@@ -150,7 +148,9 @@ class Scheduler:
         for job in jobs:
             job.waited += started
         _work(jobs)
-        queue.seconds_per_float = min((perf_counter() - started) / size, queue.seconds_per_float * _ESTIMATE_GROWTH)
+        seconds = perf_counter() - started
+        ceiling = math.inf if seconds > LONG_SECONDS else queue.seconds_per_float * _ESTIMATE_GROWTH
+        queue.seconds_per_float = min(seconds / size, ceiling)
         self._finished.append(jobs)
 
     def _collect(self) -> list[Job]:
@@ -159,12 +159,35 @@ class Scheduler:
             jobs = self._finished.popleft()
             if isinstance(jobs[0].error, DeviceLostError):
                 raise jobs[0].error
-            size = sum([job.size for job in jobs])
             jobs[0].queue.running -= 1
-            self._running_size -= size
-            self.backlog -= size
+            self.unfinished_jobs -= len(jobs)
             finished += jobs
         return finished
+
+
+class DecodingScheduler(Scheduler):
+    """Decoding makes a step many times larger, so it must not run far ahead of the models."""
+
+    def __init__(self, helpers: Helpers) -> None:
+        super().__init__(helpers)
+        self.decoded_floats: dict[WorkQueue, int] = {}
+
+    def release(self, job: Job) -> None:
+        """What the job decoded is no longer held."""
+        self.decoded_floats[job.queue] -= job.size
+        if not self.decoded_floats[job.queue]:
+            del self.decoded_floats[job.queue]
+
+    def _may_start(self, queue: WorkQueue) -> bool:
+        held = self.decoded_floats
+        return (
+            super()._may_start(queue) and held.get(queue, 0) < MAX_DECODED_IN_QUEUE and sum(held.values()) < MAX_DECODED
+        )
+
+    def _take(self, queue: WorkQueue) -> tuple[list[Job], int]:
+        jobs, size = super()._take(queue)
+        self.decoded_floats[queue] = self.decoded_floats.get(queue, 0) + size
+        return jobs, size
 
 
 def _work(jobs: list[Job]) -> None:

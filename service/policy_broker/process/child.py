@@ -31,7 +31,8 @@ class Topic(Enum):
 class _Child:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
-        self._speaking = threading.Lock()
+        # Two locks, since a report can wait for a stuck loop while the worker has to say that it is stuck.
+        self._speaking, self._counting = threading.Lock(), threading.Lock()
         self._stop: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
 
     def run(self, arguments_file: int) -> None:
@@ -70,8 +71,8 @@ class _Child:
             self._stop.put(None)
 
     def _report(self, worker: Worker, topic: Topic) -> None:
-        with self._speaking, suppress(OSError):  # counted under the lock, or an older count could follow a newer one
-            self._pipe.send((topic, worker.collect() if topic is Topic.METRICS else worker.status()))
+        with self._counting:  # or an older count could follow a newer one
+            self._tell(topic, worker.collect() if topic is Topic.METRICS else worker.status())
 
     def _tell(self, topic: Topic, news: object = None) -> None:
         with self._speaking, suppress(OSError):

@@ -85,7 +85,9 @@ class Agents:
         for record in records:
             agent = find(record.id) or self._start(record)
             agent.episode_return += record.reward
-            if agent.group_id:
+            if group_id := record.group_id:
+                if group_id != agent.group_id:
+                    self._change_group(agent, group_id)
                 agent.group_return += record.group_reward
             if record.done:
                 done_rows.append(len(live) + len(done_rows))
@@ -114,9 +116,7 @@ class Agents:
             group = self._groups.get(agent.group_id) or Group(self._random.random())
         binding = agent.binding = self._choose(agent, group, route, split_by)
         if group:
-            agent.group = self._groups[agent.group_id] = group
-            group.binding = binding
-            group.members_by_model[binding.model_name] += 1
+            self._join_group(agent, group, binding)
         if agent.memory:
             self._report.memory_reset("model_changed")
         elif agent.is_resumed and old is None and binding.fresh_memory:
@@ -176,7 +176,7 @@ class Agents:
     def _end(self, agent: Agent, record: AgentRecord) -> None:
         # A return tells of a model only if that model chose every action, and a group's only if it did for them all.
         model = agent.binding.model_name if agent.binding and agent.whole else None
-        group = agent.group if record.group_id == agent.group_id else None
+        group = agent.group if record.group_id else None
         is_one_model = group and len(group.members_by_model) == 1 and group.mixed_until <= agent.first_step
         group_return = agent.group_return if is_one_model else None
         interrupted = record.max_step_reached
@@ -186,6 +186,18 @@ class Agents:
     def _remove(self, agent: Agent) -> None:
         del self._by_id[agent.id]
         self._leave_group(agent)
+
+    def _change_group(self, agent: Agent, group_id: int) -> None:
+        """In mid-episode, so the agent keeps its model."""
+        self._leave_group(agent)
+        agent.group_id, agent.group_return = group_id, 0
+        if agent.binding:
+            self._join_group(agent, self._groups.get(group_id) or Group(self._random.random()), agent.binding)
+
+    def _join_group(self, agent: Agent, group: Group, binding: ModelBinding) -> None:
+        agent.group = self._groups[agent.group_id] = group
+        group.binding = binding
+        group.members_by_model[binding.model_name] += 1
 
     def _leave_group(self, agent: Agent) -> None:
         group, agent.group = agent.group, None

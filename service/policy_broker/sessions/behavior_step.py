@@ -36,9 +36,8 @@ class BehaviorStep:
     __slots__ = ("actions", "agents", "continuous", "discrete", "idle", "live", "observed", "records", "runs")
 
     observed: list[Observed]
-    # By action index: the row, the agent, and what was sent.
+    # By action index: the row, and what was sent.
     live: Sequence[int]
-    agents: list[Agent]
     continuous: Floats
     discrete: NDArray[np.int64]
     # None for a reconnected player that no model has fitted yet. The two arrays then have no columns.
@@ -46,6 +45,8 @@ class BehaviorStep:
 
     def __init__(self, records: list[AgentRecord]) -> None:
         self.records = records
+        # By action index.
+        self.agents: list[Agent] = []
         self.runs: list[ModelRun] = []
         # The action indices that get the idle action.
         self.idle: frozenset[int] = frozenset()

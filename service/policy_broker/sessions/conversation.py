@@ -88,7 +88,7 @@ class Conversations:
             raise MalformedRequestError(f"the header's status is {status}, where Unity sends 200 or 400")
         player, is_step = self.registry.get(key), output.HasField("step")
         if not is_step and output.HasField("initialization"):
-            if player and not (is_relayed or player.was_refused):
+            if player and player.is_present and not (is_relayed or player.was_refused):
                 raise PoolingProxyError(SHARED_CONNECTION)
             return self._handshake(call, output.initialization)
         if player is None:

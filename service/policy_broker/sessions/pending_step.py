@@ -25,6 +25,7 @@ from policy_broker_client.wire.field_count import count_fields
 from policy_broker_client.wire.handshake import STATUS_OK
 from policy_broker_client.wire.limits import enforce
 
+MAX_WAITING_CALLS = 64
 _FAILED = Fallback.INTERNAL_ERROR, "the broker failed; its log has the traceback"
 _Part = tuple[PolicySession, BehaviorStep, Callable[[], list[Observed]]]
 
@@ -53,11 +54,11 @@ class PendingStep(PendingCall):
         player, parts = self._player, self._parts
         runs: list[Job] = []
         try:
-            if self.decoding and self.decoding.error:
-                raise self.decoding.error
             for session, step, _ in parts:
                 step.live, step.agents = session.agents.follow(step.records, player.steps)
-            for session, step, _ in parts:
+            if self.decoding and self.decoding.error:
+                raise self.decoding.error
+            for session, step, _ in () if player.is_shared else parts:
                 if session.agents.started:
                     for other in player.sessions.values():
                         if other is not session:
@@ -120,6 +121,7 @@ class ExchangeHandler:
             step = output.step
             is_step = message.header.status == STATUS_OK and output.HasField("step")
             if player and player.pending:
+                enforce("waiting calls from one player", len(player.pending.followers) + 1, MAX_WAITING_CALLS)
                 player.is_shared |= is_step and not player.is_relayed
                 return player.pending
             if not (player and is_step) or (player.is_relayed and sequence != player.sequence + 1):

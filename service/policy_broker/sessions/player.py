@@ -14,6 +14,11 @@ from policy_broker_client.wire import limits
 from policy_broker_client.wire.handshake import read_action_spec
 from policy_broker_client.wire.limits import enforce
 
+# A proxy can keep the connection of a dead game open, which looks like a paused Editor.
+UNCOUNTED_SECONDS = 600
+# A pause or a scene load is forgotten within a few dozen calls.
+_SILENCE_DECAY = 0.9
+
 
 class Player:
     def __init__(self, number: int, handshake: Handshake, peer: str, *, is_relayed: bool) -> None:
@@ -23,6 +28,7 @@ class Player:
         self.is_relayed = is_relayed
         self.connected = True
         self.last_heard = monotonic()
+        # The longest gap between its recent calls, in seconds.
         self.longest_silence = 0.0
         self.is_in_handshake = False
         self.steps = 0
@@ -40,10 +46,13 @@ class Player:
         self.sessions: dict[str, PolicySession] = {}
         self.actions: dict[str, ActionSpec] = {}
 
+    @property
+    def is_present(self) -> bool:
+        return self.connected and monotonic() - self.last_heard < UNCOUNTED_SECONDS
+
     def hear(self, peer: str) -> None:
         now = monotonic()
-        if now - self.last_heard > self.longest_silence:
-            self.longest_silence = now - self.last_heard
+        self.longest_silence = max(now - self.last_heard, self.longest_silence * _SILENCE_DECAY)
         self.last_heard, self.peer, self.connected, self.was_refused = now, peer, True, False
 
     def read_brains(self, initialization: bytes) -> None:

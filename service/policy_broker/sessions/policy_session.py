@@ -82,6 +82,8 @@ class PolicySession:
         """In place of `reply`: idle actions for everyone, however far the step got."""
         if self._track:
             self._track.skip(step.records)
+        for agent in step.agents:
+            self.agents.note_idle(agent)
         masks = [record.action_mask for record in step.records if not record.done]
         self._report.idled(reason, detail, len(masks))
         encoder = self._current_encoder()
@@ -118,6 +120,8 @@ class PolicySession:
                 if (index := action_index_of.get(row)) is None:
                     continue
                 if position in observed.errors:
+                    if step.agents[index].binding is None:  # so that its group knows of it
+                        self.agents.bind(step.agents[index], route, self._split_by)
                     unreadable.append((position, index))
                 else:
                     binding = self.agents.bind(step.agents[index], route, self._split_by)

@@ -15,8 +15,6 @@ from policy_broker_client.wire.limits import enforce
 
 # How long a relay has to come back on a new connection.
 RELAY_RETURN_SECONDS = 60
-# A proxy can keep the connection of a dead game open, which looks like a paused Editor.
-UNCOUNTED_SECONDS = 600
 FORGOTTEN_SECONDS = 24 * 3600
 # Keep departed players for an hour, so that `status` can explain a game that has already stopped.
 DEPARTED_SECONDS = 3600
@@ -39,8 +37,7 @@ class PlayerRegistry:
         return sum([player.connected for player in self.players]) >= self._max_players
 
     def present(self) -> list[Player]:
-        earliest = monotonic() - UNCOUNTED_SECONDS
-        return [player for player in self.players if player.connected and player.last_heard > earliest]
+        return [player for player in self.players if player.is_present]
 
     def departed(self) -> list[dict[str, Any]]:
         return [

@@ -24,11 +24,11 @@ from policy_broker_client.serving.event_loop import EventLoop
 from policy_broker_client.serving.listener import EXCHANGE, UNITY_SERVICE, bind, unity_server
 from policy_broker_client.wire.limits import LimitError
 
-# A stopping server waits for a player's next call for twice its longest silence so far, within these bounds.
+# A stopping server waits for a player's next call for twice its longest recent silence, within these bounds.
 _SHORTEST_PATIENCE_SECONDS, _LONGEST_PATIENCE_SECONDS = 1.5, 5.0
 # gRPC closes its listener and sends GOAWAY on other threads, and does not say when. A reply must not overtake them.
 _GOAWAY_SECONDS = 0.25
-_FINISH_SECONDS = 10
+_FINISH_SECONDS = 4
 
 # For each refusal, its status and its `reason` in the metrics.
 _REFUSALS: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
@@ -141,8 +141,9 @@ class GrpcServer:
 
 
 def _patience(player: Player) -> float:
-    seconds = 2 * player.longest_silence if player.steps > 1 else _LONGEST_PATIENCE_SECONDS * player.steps
-    return min(max(seconds, _SHORTEST_PATIENCE_SECONDS), _LONGEST_PATIENCE_SECONDS)
+    if player.steps == 1:  # its pace is still unknown
+        return _LONGEST_PATIENCE_SECONDS
+    return min(max(2 * player.longest_silence, _SHORTEST_PATIENCE_SECONDS), _LONGEST_PATIENCE_SECONDS)
 
 
 def _usable_cores() -> int:

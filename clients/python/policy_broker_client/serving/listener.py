@@ -64,13 +64,15 @@ def bind(server: grpc.Server, hosts: list[str], port: int, credentials: grpc.Ser
 
 
 def _probe_idle_peers(port: int) -> None:
-    """gRPC has no option for TCP keep-alive, but a connection inherits it from the listening socket."""
+    """gRPC has no option for TCP keep-alive, but a connection inherits it from the listening socket.
+
+    TCP_USER_TIMEOUT stays off: it also closes a frozen game whose reply has filled its buffer.
+    """
     timers = {
         "TCP_KEEPIDLE": DEAD_PEER_SECONDS // 2,
         "TCP_KEEPALIVE": DEAD_PEER_SECONDS // 2,  # macOS's name for it
         "TCP_KEEPINTVL": DEAD_PEER_SECONDS // 6,
         "TCP_KEEPCNT": 3,
-        "TCP_USER_TIMEOUT": 1000 * DEAD_PEER_SECONDS,  # for a reply that is never acknowledged
     }
     for each in psutil.Process().net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.laddr[1] == port and each.fd >= 0:  # Windows gives no descriptor
