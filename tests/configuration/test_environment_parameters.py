@@ -74,6 +74,7 @@ def test_a_run_that_finishes_while_served_gives_its_lesson_to_later_games(tmp_pa
         assert re.search("event=environment_problem .* it has no configuration.yaml", broker.log)
         shown = run_cli("status", "--metrics-port", broker.metrics_port).stdout
         assert re.search(r"grip +0.25 +the run 'kart', lesson 2 of 2 *\n *laps +5.0 +the settings", shown)
+        parameters()  # the change may have fallen between the two calls of the last handshake
         assert broker.status()["events"][-1]["num_environment_parameters"] == 2
         (run / "configuration.yaml").write_text("environment_parameters: [")
         eventually(lambda: "line 1" in str(broker.status()["problems"]))

@@ -1,16 +1,17 @@
-"""Builds the settings from flags, variables and a file, and words what is wrong with them."""
+"""Builds the settings from flags, variables and a file, and explains what is wrong with them."""
 
 import difflib
 import os
 import re
 import unicodedata
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsError
+from pydantic_settings import EnvSettingsSource, SettingsError
 
 from policy_broker.config.settings import ENVIRONMENT_PREFIX, BehaviorSettings, EngineSettings, Settings
 from policy_broker.config.yaml_files import read_yaml
@@ -48,33 +49,22 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         if variable.upper().startswith(ENVIRONMENT_PREFIX):
             _check_variable(variable)
     from_file = _read_config(Path(os.path.expanduser(config))) if config else {}  # noqa: PTH111 (never raises)
-
-    class Layered(Settings):
-        @classmethod
-        def settings_customise_sources(
-            cls,
-            settings_cls: type[BaseSettings],
-            init_settings: PydanticBaseSettingsSource,
-            env_settings: PydanticBaseSettingsSource,
-            dotenv_settings: PydanticBaseSettingsSource,
-            file_secret_settings: PydanticBaseSettingsSource,
-        ) -> tuple[PydanticBaseSettingsSource, ...]:
-            # The layers are merged in depth, which would blend two samplers of one name and ignore an empty table.
-            above, below = (layer.get("environment_parameters") for layer in (env_settings(), from_file))
-            if isinstance(above, dict) and isinstance(below, dict):
-                from_file["environment_parameters"] = {
-                    name: below[name] for name in below if above and name not in above
-                }
-            return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
-
+    from_flags = {name: value for name, value in flags.items() if value is not None}
     try:
-        layered = Layered(**{name: value for name, value in flags.items() if value is not None})
+        return Settings(**reduce(_merged, [from_file, EnvSettingsSource(Settings)(), from_flags]))
     except ValidationError as error:
         raise UserError("; ".join(map(_explain, error.errors()))) from None  # its own text would show a token
     except SettingsError as error:
         field = next(key for key in Settings.model_fields if f'"{key}"' in str(error))
         raise UserError(f"{_variable(field)} must hold JSON, with names in double quotes: {error.__cause__}") from error
-    return Settings.model_construct(**dict(layered))  # a plain Settings can be pickled for a worker
+
+
+def _merged(below: Any, above: Any, key: str = "") -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    if key == "environment_parameters":  # two samplers of one name must not blend, and an empty table means none
+        return below | above if above else {}
+    return below | {name: _merged(below.get(name), value, name) for name, value in above.items()}
 
 
 def _check_variable(variable: str) -> None:
@@ -132,7 +122,7 @@ def _read_config(config: Path) -> dict[str, Any]:
 
 
 def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
-    """A section whose lines are all commented out reads as null. The copy also parts sections that share an anchor."""
+    """A section whose lines are all commented out reads as null. Sections that share an anchor get a copy each."""
     as_written = ("model", "teams", "environment_parameters")
     return {
         key: _without_blanks(value) if isinstance(value, dict) and key not in as_written else value

@@ -30,6 +30,12 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return node
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError) as error:  # PyYAML does not check a value against its tag
+            raise yaml.MarkedYAMLError(problem="a value does not fit its tag", problem_mark=node.start_mark) from error
+
     def construct_document(self, node: yaml.Node) -> Any:
         waiting = [node]
         for _ in range(MAX_YAML_VALUES):
