@@ -4,7 +4,8 @@ from collections import Counter
 from typing import Any
 
 from policy_broker.config.settings import Settings
-from policy_broker.repository.catalog import Catalog, Loader
+from policy_broker.repository.catalog import Catalog
+from policy_broker.repository.entry import Loader
 from policy_broker.repository.environment_parameters import EnvironmentParameters
 from policy_broker.sessions.behavior_step import Recorder
 from policy_broker.sessions.conversation import Conversations

@@ -118,3 +118,11 @@ def test_a_runs_unreadable_configuration_is_logged_once(run, caplog):
     (run / "configuration.yaml").write_text("a: [")
     assert len(Core(run).broker.catalog.behaviors()) == 2
     assert caplog.messages.count("run_configuration_unreadable") == 1
+
+
+@pytest.mark.parametrize("value", ["!!bool maybe", "!!timestamp soon", "!!int ''"])
+def test_a_value_that_does_not_fit_its_tag_stops_no_model(run, value):
+    (run / "configuration.yaml").write_text(f"a: {value}")
+    status = Core(run).broker.status()
+    assert [model["behavior"] for model in status["models"]] == ["Roller"]
+    assert "configuration.yaml, line 1" in status["problems"][0]

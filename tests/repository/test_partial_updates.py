@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import sys
 
 import onnx
 import pytest
 
+from policy_broker.repository.discovery import Scanner
 from support.behaviors import write_ball
 
 GRAPH, DATA = "Kart.onnx", "Kart.onnx.data"
@@ -99,3 +101,37 @@ def test_a_write_in_place_that_stalls(watch, tmp_path, skip_seconds, name, thres
     assert watched.look().model().name == watch(new).model().name
     assert meanwhile.withdrawn == (meanwhile is not old)
     assert not any(version.withdrawn for version in watched.catalog.choices("Kart")[0][0].versions())
+
+
+def test_a_reader_finds_a_model_at_every_moment_of_a_withdrawal(watch, tmp_path, skip_seconds):
+    served, new = export(tmp_path / "served", 0, SOME_INSIDE), export(tmp_path / "new", 1, SOME_INSIDE)
+    os.utime(served / DATA, (1e9, 1e9))
+    watched = watch(served)
+    mixture, ((entry, _),) = watched.model(), watched.catalog.choices("Kart")
+    replace(new / DATA, served)
+    watched.look()
+    skip_seconds(6)
+    counts = set()
+
+    def read(frame, *_):
+        counts.add(len(entry.versions()))
+        return read if "repository" in frame.f_code.co_filename else None
+
+    tracer = sys.gettrace()
+    sys.settrace(read)
+    try:
+        watched.look()
+    finally:
+        sys.settrace(tracer)
+    assert mixture.withdrawn
+    assert min(counts) == 1
+
+
+def test_the_side_files_of_deleted_checkpoints_are_forgotten(tmp_path):
+    scanner = Scanner(tmp_path)
+    for step in range(1000, 6000, 1000):
+        (tmp_path / f"Kart-{step - 1000}.onnx").unlink(missing_ok=True)
+        (checkpoint := tmp_path / f"Kart-{step}.onnx").touch()
+        scanner.side_files[checkpoint] = [tmp_path / f"{step}.weights"]
+        scanner.look()
+    assert list(scanner.side_files) == [checkpoint]

@@ -176,3 +176,11 @@ def test_a_player_of_a_copied_run_gets_the_final_model_and_the_log_says_why(tmp_
         assert "it is the run's final model" in broker.log
         write(tmp_path, "Kart/Kart-20.onnx")
         eventually(lambda: broker.status()["models"][0]["file"] == "Kart-20.onnx")
+
+
+def test_a_less_likely_name_is_loaded_however_many_unknown_names_came_first(watch, tmp_path):
+    watched = watch(write(tmp_path, "Level-1.onnx", "Level-2.onnx"))
+    for number in range(1000):
+        watched.model(f"Unknown{number}")
+    watched.model("Level")
+    assert watched.look().file("Level") == "Level-2.onnx"

@@ -82,6 +82,10 @@ class BehaviorSettings(_Section):
     deterministic: bool | None = None
     uncompressed_images: Literal["as_trained", "true_image"] = "as_trained"
 
+    @property
+    def paths(self) -> list[Path]:
+        return [path for split in (self.model or {}, *self.teams.values()) for path in split]
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(

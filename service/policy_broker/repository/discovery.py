@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlparse
 
+from policy_broker.compiler.model_files import ModelFiles
 from policy_broker.config.settings import behavior_of
 from policy_broker.repository.ranking import SUFFIXES, Ranking
+from policy_broker.repository.runs import CONFIGURATION, STATUS, trainer_name
 from policy_broker.repository.stamps import Candidates, ModelFile, Stamp, stamp_of, usual_side_file
 
 # A lone file serves whichever behavior it fits. No behavior has this name: it is not a whole character.
 ANY_BEHAVIOR = "\ud800"
-RUN_CONFIGURATION = "configuration.yaml"
 _CHECKPOINT = re.compile(r"(.+)-(\d{1,18})\.onnx", re.DOTALL)
 # Numbers that lie closer together than this are more likely part of a name, as in Level-1 and Level-2.
 _FEWEST_STEPS = 100
@@ -27,10 +27,12 @@ class Scanner:
     """Follows one source. Anything unreadable is left out, since files come and go."""
 
     def __init__(self, source: Path) -> None:
+        self.found: dict[str, Candidates] = {}
+        # The behaviors that it most likely has models for. None for a source that is no folder.
+        self.behaviors: list[str] | None = None
         # For the models that have been read: the files that their graphs name for their weights.
         self.side_files: dict[Path, list[Path]] = {}
         self._source = Path(os.path.abspath(source))  # noqa: PTH100 (`.` needs a name, and a link must stay a link)
-        self._found: dict[str, Candidates] = {}
         # The paths that are checked at every look: all but the checkpoints.
         self._stamps: dict[Path, Stamp | None] = {}
         self._looks_to_skip = 0
@@ -40,11 +42,20 @@ class Scanner:
         if self._looks_to_skip < 0 or any(stamp_of(path) != stamp for path, stamp in self._stamps.items()):
             self._stamps = {}
             found = self._scan()
-            if found == self._found:
+            if found == self.found:
                 self._looks_to_skip = sum(len(each.files) for each in found.values()) // _FILES_PER_LOOK
             else:
-                self._found, self._looks_to_skip = found, 0
-        return self._found
+                self.found, self._looks_to_skip = found, 0
+                paths = {file.path for each in found.values() for file in each.files}
+                self.side_files = {path: sides for path, sides in self.side_files.items() if path in paths}
+            likely = sorted(name for name, each in found.items() if each.files and not each.on_demand)
+            self.behaviors = None if ANY_BEHAVIOR in found else likely
+        return self.found
+
+    def note_side_files(self, files: ModelFiles) -> None:
+        self.side_files.pop(files.path, None)
+        if files.side_files - {usual_side_file(files.path)}:
+            self.side_files[files.path] = sorted(files.side_files)
 
     def _scan(self) -> dict[str, Candidates]:
         source = self._source
@@ -78,8 +89,8 @@ class Scanner:
         return found
 
     def _candidates(self, run: Path, folder: Path, steps: dict[str, int | None]) -> Candidates:
-        configuration_stamp = self._watch(run / RUN_CONFIGURATION)
-        configuration = run / RUN_CONFIGURATION if configuration_stamp else None
+        configuration_stamp = self._watch(run / CONFIGURATION)
+        configuration = run / CONFIGURATION if configuration_stamp else None
         files = set()
         for name, step in steps.items():
             path = folder / name
@@ -88,7 +99,7 @@ class Scanner:
                 files.add(ModelFile(path, step, stamp, weights, configuration, configuration_stamp))
             if not _CHECKPOINT.fullmatch(name):
                 self._watch(path)
-        status = run / "run_logs" / "training_status.json"
+        status = run / STATUS
         if None in steps.values():
             return Candidates(files, status, (self._watch(status),))
         self._watch(folder / "checkpoint.pt")  # written with every checkpoint, also one that overwrites another
@@ -111,11 +122,9 @@ def discover(source: Path) -> dict[str, list[ModelFile]]:
     return {name: list(Ranking().rank(each, at_start=True)) for name, each in found.items() if not each.on_demand}
 
 
-def trainer_name(behavior: str) -> str:
-    """`mlagents-learn` parses a behavior's name as a URL and keeps the path: `Boss` of `Enemy:Boss`."""
-    with suppress(ValueError):
-        return urlparse(f"{behavior}?team=0").path
-    return behavior
+def names_to_try(behavior: str) -> tuple[str, ...]:
+    """The names under which a source may hold a behavior's files, best first."""
+    return behavior, trainer_name(behavior), ANY_BEHAVIOR
 
 
 def explain_missing(path: Path, remedy: str) -> str:

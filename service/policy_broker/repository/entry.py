@@ -1,16 +1,24 @@
-"""One place that a model comes from, and the versions that it has held."""
+"""One behavior's files in one source: loads the best of them, and keeps the versions that it has served."""
 
+import os
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from policy_broker.compiler.model_files import UnreadableModelError
-from policy_broker.inference.interface import ModelRefusedError
+from policy_broker.compiler.model_files import ModelFiles, UnreadableModelError
+from policy_broker.inference.interface import Model, ModelRefusedError
 from policy_broker.repository.completeness import HOLD_SECONDS, Contents
+from policy_broker.repository.discovery import Scanner
 from policy_broker.repository.loaded import LoadedModel
 from policy_broker.repository.ranking import Ranking
+from policy_broker.repository.runs import run_options
 from policy_broker.repository.stamps import Candidates, ModelFile
+from policy_broker.telemetry.metrics import Metrics
+from policy_broker_client import logs
+
+Loader = Callable[[ModelFiles], Model]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +29,10 @@ class Origin:
     contents: Contents
 
 
-# Reads a file. Returns its digest and contents, and a function that puts the model into service.
-Reader = Callable[[ModelFile], tuple[str, Contents, Callable[[Origin], None]]]
-
-
 class ModelEntry:
     """Only a new or changed file that loads replaces the model. A broken or deleted one changes nothing."""
 
-    def __init__(self, on_refusal: Callable[[ModelFile, str], None]) -> None:
+    def __init__(self, metrics: Metrics, scanner: Scanner, on_serve: Callable[[ModelFiles, Origin], None]) -> None:
         self.current: LoadedModel | None = None
         # The name of the best file, and why it is not the one being served.
         self.failure: tuple[str, str] | None = None
@@ -37,12 +41,14 @@ class ModelEntry:
         self._older: list[weakref.ref[LoadedModel]] = []
         self._found: Candidates | None = None
         self._ranked: dict[ModelFile, str] = {}
-        # The files that have changed since the look before, and so may be in mid-write.
+        # The files that have changed since the previous look, and so may be half written.
         self._unsettled: set[ModelFile] = set()
         # Each with the reason, and whether to try it again.
         self._refused: dict[ModelFile, tuple[str, bool]] = {}
         self._held_until: dict[ModelFile, float] = {}
-        self._on_refusal = on_refusal
+        self._metrics = metrics
+        self._scanner = scanner
+        self._on_serve = on_serve
 
     def versions(self) -> list[LoadedModel]:
         """Newest first. An older one lasts for as long as some player that the newest does not fit is using it."""
@@ -62,13 +68,13 @@ class ModelEntry:
         self._held_until = {file: until for file, until in self._held_until.items() if file in found.files}
         return True
 
-    def update(self, read: Reader) -> bool:
+    def update(self, loader: Loader) -> bool:
         """Tries the files that rank above the served one, best first. Returns whether anything changed."""
         before = self.current, self.failure
         served = self._origin.file if self._origin else None
         failure = None
         for file, reason in self._ranked.items():
-            if file == served or self._try(file, f"of the files that load, {reason}" if failure else reason, read):
+            if file == served or self._try(file, f"of the files that load, {reason}" if failure else reason, loader):
                 break
             if file in self._refused:
                 failure = failure or (file.path.name, self._refused[file][0])
@@ -77,18 +83,19 @@ class ModelEntry:
         self.failure = failure
         return before != (self.current, self.failure)
 
-    def replace(self, origin: Origin, model: LoadedModel) -> None:
-        if self.current and self.current.name != model.name and origin.contents.completes_previous:
-            self.current.withdrawn = True
-        self._older = [weakref.ref(older) for older in self.versions() if older.name != model.name]
-        self.current, self._origin = model, origin
+    def restore(self, files: ModelFiles, origin: Origin, loader: Loader) -> None:
+        started = time.perf_counter()
+        self._scanner.note_side_files(files)
+        self._serve(files, loader(files), origin, started)
 
-    def _try(self, file: ModelFile, reason: str, read: Reader) -> bool:
+    def _try(self, file: ModelFile, reason: str, loader: Loader) -> bool:
         is_refused_for_good = file in self._refused and not self._refused[file][1]
         if file in self._unsettled or is_refused_for_good or time.monotonic() < self._held_until.get(file, 0):
             return False
+        started, files = time.perf_counter(), ModelFiles(file.path)
         try:
-            digest, contents, serve = read(file)
+            model = self._load(file, files, loader)
+            digest, contents = files.digest, Contents(files)
             if self._origin and (self._origin.digest, self._origin.file.path) == (digest, file.path):
                 contents = self._origin.contents  # one file of a pair may have been replaced by its equal
             elif self._origin:
@@ -98,9 +105,36 @@ class ModelEntry:
                     return False
         except ModelRefusedError as error:
             if file not in self._refused:
-                self._on_refusal(file, str(error))
+                self._metrics.model_loads.labels("failed").inc()
+                logs.warning("model_refused", file=str(file.path), reason=str(error))
             self._refused[file] = str(error), isinstance(error, UnreadableModelError)
             return False
         self._refused.pop(file, None)
-        serve(Origin(file, reason, digest, contents))
+        self._serve(files, model, Origin(file, reason, digest, contents), started)
         return True
+
+    def _load(self, file: ModelFile, files: ModelFiles, loader: Loader) -> Model:
+        if os.path.islink(file.path) and not os.path.exists(file.path):  # noqa: PTH110, PTH114 (these never raise)
+            raise UnreadableModelError(f"{file.name} cannot be served: it is a link whose target is missing")
+        try:
+            model = loader(files)
+        finally:  # a refused model may be waiting for one of them
+            self._scanner.note_side_files(files)
+        if file.has_changed():  # what was read may be part one model and part another
+            raise UnreadableModelError(f"{file.name} cannot be served: it changed while it was being read")
+        return model
+
+    def _serve(self, files: ModelFiles, model: Model, origin: Origin, started: float) -> None:
+        self._on_serve(files, origin)
+        file, because, previous = origin.file, origin.chosen_because, self.current
+        name = f"{Path(file.name).stem}@{origin.digest}"
+        options = run_options(file.configuration, file.configuration_stamp) if file.configuration else {}
+        self._older = [weakref.ref(older) for older in self.versions() if older.name != name]
+        self.current = LoadedModel(name, file.name, model, options, self._metrics.run_observer(name), because)
+        self._origin = origin
+        # Only now, or a reader could find no model at all.
+        if previous and previous.name != name and origin.contents.completes_previous:
+            previous.withdrawn = True
+        self._metrics.model_loads.labels("loaded").inc()
+        seconds = round(time.perf_counter() - started, 3)
+        logs.info("model_loaded", model=name, file=str(file.path), seconds=seconds, chosen_because=because)

@@ -9,7 +9,7 @@ from typing import Any
 
 from policy_broker.config.samplers import NO_SEED, Sampler
 from policy_broker.config.settings import Settings
-from policy_broker.repository.runs import CONFIGURATION, STATUS, Parameter, Run, find_run, read_run
+from policy_broker.repository.runs import Parameter, Run, find_run, read_run, run_stamps
 from policy_broker_client import logs
 from policy_broker_client.wire.side_channels import parameter_frame, sampler_frame
 
@@ -19,38 +19,30 @@ class EnvironmentParameters:
 
     def __init__(self, settings: Settings) -> None:
         self._overrides = settings.environment_parameters or {}
-        splits = [split for each in settings.behaviors.values() for split in (each.model or {}, *each.teams.values())]
-        paths = [settings.models, *(path for split in splits for path in split)]
+        paths = [settings.models, *(path for each in settings.behaviors.values() for path in each.paths)]
         self._paths = [] if settings.environment_parameters == {} else [path for path in paths if path]
-        # For each path that lies in a run: the run's folder, the stamps of its files, and what they said.
-        self._runs: dict[Path, tuple[Path, object, Run]] = {}
+        # For each path that lies in a run.
+        self._runs: dict[Path, Run] = {}
         self._parameters: dict[str, Parameter] = {}
         self._problems: list[str] = []
-        self._read_runs()
-        self._combine()
+        self.refresh()
 
     def refresh(self) -> None:
-        if self._read_runs():
-            self._combine()
-
-    def _read_runs(self) -> bool:
-        """Returns whether any has changed."""
-        before = self._runs.copy()
         for path in self._paths:
             with suppress(OSError):
                 path.stat()  # a run that was deleted keeps its parameters, as it keeps its models
                 if (folder := find_run(path)) is None:
                     self._runs.pop(path, None)
-                elif (stamps := _stamps(folder)) != before.get(path, (None, None))[1]:
-                    self._runs[path] = folder, stamps, read_run(folder)
-        return self._runs != before
+                elif path not in self._runs or self._runs[path].stamps != run_stamps(folder):
+                    self._runs[path] = read_run(folder)
+        self._combine()
 
     def values(self) -> dict[str, Any]:
         """As plain data."""
         return {name: _plain(parameter.value) for name, parameter in self._parameters.items()}
 
     def frames(self, seed: int, player: int) -> bytes:
-        """The side channel for one player. A sampler's own seed takes the place of `seed`, which is the broker's."""
+        """The side channel for one player. A sampler's own seed overrides `seed`, which is the broker's."""
         frames = []
         for name, parameter in self._parameters.items():
             if isinstance(value := parameter.value, Sampler):
@@ -65,7 +57,7 @@ class EnvironmentParameters:
         return {"environment_parameters": _listed(self._parameters), "problems": self._problems}
 
     def _combine(self) -> None:
-        runs = {os.path.realpath(folder): run for folder, _, run in self._runs.values()}.values()
+        runs = {os.path.realpath(run.folder): run for run in self._runs.values()}.values()
         problems = [text for run in runs for name, text in run.problems.items() if name not in self._overrides]
         known = [run.parameters for run in runs if run.parameters is not None]
         parameters = {}
@@ -87,19 +79,10 @@ class EnvironmentParameters:
         self._parameters, self._problems = parameters, problems
 
 
-def _stamps(folder: Path) -> list[object]:
-    stamps: list[object] = [folder]
-    for name in (CONFIGURATION, STATUS):
-        with suppress(OSError):
-            file = (folder / name).stat()
-            stamps.append((file.st_ino, file.st_mtime_ns, file.st_ctime_ns, file.st_size))
-    return stamps
-
-
 def _plain(value: float | Sampler) -> Any:
-    return (
-        {key: part for key, part in asdict(value).items() if part != NO_SEED} if isinstance(value, Sampler) else value
-    )
+    if isinstance(value, Sampler):
+        return {key: part for key, part in asdict(value).items() if part != NO_SEED}
+    return value
 
 
 def _listed(parameters: dict[str, Parameter]) -> list[dict[str, Any]]:

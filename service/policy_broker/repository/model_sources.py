@@ -1,38 +1,64 @@
-"""Where the settings say that each behavior's models come from."""
+"""The files and folders that the settings name, and which behaviors' models are wanted from each."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 from policy_broker.config.settings import BUNDLED_POLICIES, Settings
-from policy_broker.repository.discovery import explain_missing
+from policy_broker.repository.discovery import ANY_BEHAVIOR, Scanner, discover, explain_missing, names_to_try
+from policy_broker.repository.runs import CONFIGURATION, trainer_name
 from policy_broker_client.errors import UserError
 
+_MOST_UNKNOWN_NAMES = 256
 
-class Sources:
+
+class ModelSources:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.keys = settings.behaviors.keys()
         # Each path under `behaviors`, with its key.
-        self.configured = [
-            (path, name)
-            for name, behavior in settings.behaviors.items()
-            for split in (behavior.model or {}, *behavior.teams.values())
-            for path in split
-        ]
+        self.configured = [(path, name) for name, behavior in settings.behaviors.items() for path in behavior.paths]
         self.default = settings.models or (None if self.configured else BUNDLED_POLICIES)
         named: dict[Path, set[str]] = {}
         for path, name in self.configured:
             named.setdefault(path, set()).add(name)
         # Each file or folder, with the behaviors wanted from it, or None for all.
         self.watched: dict[Path, set[str] | None] = {**named, self.default: None} if self.default else {**named}
+        self.scanners = {source: Scanner(source) for source in self.watched}
+        # The behaviors that players have asked for. The event loop adds to it, so other threads go through a copy.
+        self.asked: set[str] = set()
 
-    def require_paths(self) -> None:
-        """For the start of the service only: a path that goes missing later changes nothing."""
-        for path in self.watched:
-            if not path.exists():
-                raise UserError(explain_missing(path, "Name a model file, or a folder that holds models."))
+    def check(self) -> None:
+        """For the start of the service only: refuses the mistakes that no later file would put right."""
+        for source in self.watched:
+            if not source.exists():
+                raise UserError(explain_missing(source, "Name a model file, or a folder that holds models."))
+            runs = [file.parent for file in source.glob(f"[!.]*/{CONFIGURATION}")]
+            if runs and not discover(source):
+                latest = max(runs, key=lambda run: run.stat().st_mtime)
+                raise UserError(f"{source} holds training runs, not models. Name one of them, such as {latest}")
+        servable = (".onnx", ".pt2") if self._settings.allow_pt2 else (".onnx",)
+        if all(source.is_file() and source.suffix.lower() not in servable for source in self.watched):
+            from policy_broker.compiler.loading import load_model, prepare_torch
+
+            prepare_torch("cpu")
+            for source in self.watched:
+                load_model(source)  # raises with the reason, unless it is ONNX under another name
 
     def split(self, behavior: str, team: int | None) -> Mapping[Path, float]:
         """The paths that share this behavior's episodes, with their weights."""
         configured = self._settings.behavior(behavior)
         return configured.teams.get(team or 0) or configured.model or ({self.default: 1} if self.default else {})
+
+    def note_asked(self, behavior: str) -> None:
+        """Past the limit, only the names of keys and of files are kept, since callers cannot make those up."""
+        if len(self.asked) < _MOST_UNKNOWN_NAMES or behavior in self.keys:
+            self.asked.add(behavior)
+        elif self.default:
+            self.asked |= set(names_to_try(behavior)) & self.scanners[self.default].found.keys()
+
+    def wanted(self, source: Path) -> set[str]:
+        """The names in this source whose models are to be loaded."""
+        found = self.scanners[source].found
+        if (names := self.watched[source]) is None:
+            names = {*(self.scanners[source].behaviors or ()), *self.asked.copy(), *self.keys}
+        return {name if name in found else trainer_name(name) for name in (*names, ANY_BEHAVIOR)} & found.keys()

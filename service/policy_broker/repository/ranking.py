@@ -3,14 +3,14 @@
 Copying a run shuffles its modification times, so these count only where they are far apart.
 """
 
-import json
 import math
 import time
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
+from policy_broker.repository.runs import finished_checkpoints
 from policy_broker.repository.stamps import Candidates, ModelFile, stamp_of, usual_side_file
 
 # Best first. The last two are found only so that the user learns what to bring instead.
@@ -53,7 +53,7 @@ class Ranking:
         checkpoints = [each for each in self._seen.values() if each.file.step is not None]
         if not checkpoints:
             return {each.file: "it is the only model file for its behavior" for each in finals}
-        finished = _finished_checkpoints(found.status_file)
+        finished = finished_checkpoints(found.status_file)
         # The final model is a copy of the last checkpoint, which shows even where the status file is lost.
         copied = _checksum(finals[0].file._replace(step=0)) if finals else -1
         listed = [each for each in checkpoints if each.file.path.name in finished or each.checksum == copied != 0]
@@ -134,15 +134,3 @@ def _checksum(file: ModelFile) -> int:
                 opened.seek(max(0, (length - size) // 2))
                 checksum = zlib.crc32(opened.read(min(size, length)), checksum)
     return checksum
-
-
-def _finished_checkpoints(status_file: Path) -> set[str]:
-    """Those that led up to the final model when the trainer last exited."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return {
-            PureWindowsPath(checkpoint["file_path"]).name
-            for behavior in json.loads(status_file.read_bytes()).values()
-            for checkpoint in behavior.get("checkpoints", ())
-            if checkpoint.get("steps", 0) <= (behavior.get("final_checkpoint") or {}).get("steps", math.inf)
-        }
-    return set()

@@ -1,14 +1,20 @@
-"""The environment parameters with which an `mlagents-learn` run ended."""
+"""What an `mlagents-learn` run says of itself: its configuration, its checkpoints and its environment parameters."""
 
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import lru_cache
+from pathlib import Path, PureWindowsPath
 from typing import Any
+from urllib.parse import urlparse
 
 from policy_broker.config.samplers import NO_SEED, Sampler, ascii_name, read_value
 from policy_broker.config.yaml_files import read_yaml
+from policy_broker.repository.stamps import Stamp, stamp_of
+from policy_broker_client import logs
 from policy_broker_client.errors import UserError
 
 # The trainer creates the folder when it starts, and writes both files when it exits.
@@ -25,11 +31,52 @@ class Parameter:
 
 @dataclass(slots=True)
 class Run:
+    folder: Path
     name: str
+    # From before its files were read.
+    stamps: object
     # None while they are unknown, which differs from a run that had none.
     parameters: dict[str, Parameter] | None = None
     # By the parameter's name, or under None for the whole run.
     problems: dict[str | None, str] = field(default_factory=dict)
+
+
+class _TrainerSections(dict[str, Any]):
+    """A run's `behaviors`, whose keys are the trainer's names for them."""
+
+    def get(self, behavior: str, default: Any = None) -> Any:
+        return super().get(behavior) or super().get(trainer_name(behavior), default)
+
+
+def trainer_name(behavior: str) -> str:
+    """`mlagents-learn` parses a behavior's name as a URL and keeps the path: `Boss` of `Enemy:Boss`."""
+    with suppress(ValueError):
+        return urlparse(f"{behavior}?team=0").path
+    return behavior
+
+
+@lru_cache(maxsize=16)
+def run_options(configuration: Path, _: Stamp) -> Mapping[str, Any]:
+    """Read, and reported, once for all the models of a run."""
+    try:
+        options = read_yaml(configuration)
+    except UserError as error:
+        logs.warning("run_configuration_unreadable", reason=str(error))
+        return {}
+    sections = options.get("behaviors")
+    return {**options, "behaviors": _TrainerSections(sections)} if isinstance(sections, dict) else options
+
+
+def finished_checkpoints(status_file: Path) -> set[str]:
+    """Those that led up to the final model when the trainer last exited."""
+    with suppress(LookupError, TypeError, AttributeError):
+        return {
+            PureWindowsPath(checkpoint["file_path"]).name
+            for behavior in _read_status(status_file).values()
+            for checkpoint in behavior.get("checkpoints", ())
+            if checkpoint.get("steps", 0) <= (behavior.get("final_checkpoint") or {}).get("steps", math.inf)
+        }
+    return set()
 
 
 def find_run(models: Path) -> Path | None:
@@ -44,8 +91,13 @@ def find_run(models: Path) -> Path | None:
     return None
 
 
+def run_stamps(folder: Path) -> object:
+    """Equal for as long as `read_run` would give the same answer."""
+    return folder, stamp_of(folder / CONFIGURATION), stamp_of(folder / STATUS)
+
+
 def read_run(folder: Path) -> Run:
-    run = Run(f"the run {folder.name!r}")
+    run = Run(folder, f"the run {folder.name!r}", run_stamps(folder))
     try:
         if not (folder / CONFIGURATION).exists():
             raise UserError(f"it has no {CONFIGURATION}, which mlagents-learn writes when it exits")
@@ -57,7 +109,7 @@ def read_run(folder: Path) -> Run:
         run.problems[None] = f"Games get no environment parameters from {run.name}: {reason}"
         return run
     run.parameters = {}
-    status = _read_status(folder)
+    status = _read_status(folder / STATUS)
     for name, status_key, lessons in curricula:
         try:
             index, doubt = _lesson_reached(status, status_key, len(lessons))
@@ -96,10 +148,10 @@ def _section(options: dict[str, Any], key: str) -> dict[str, Any]:
     return section or {}
 
 
-def _read_status(folder: Path) -> Any:
+def _read_status(file: Path) -> Any:
     """None if the file is damaged."""
     try:
-        return json.loads((folder / STATUS).read_bytes())
+        return json.loads(file.read_bytes())
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class Stamp(NamedTuple):
     modified: float
-    # Catches a copy that keeps size and modification time, and a mended permission.
+    # Catches a copy that keeps size and modification time, and a corrected permission.
     changed: int
     size: int
 
@@ -25,6 +25,11 @@ class ModelFile(NamedTuple):
     # The run's configuration.yaml, if it has one.
     configuration: Path | None
     configuration_stamp: Stamp | None
+
+    @property
+    def name(self) -> str:
+        """A file name need not be valid Unicode, and a label must be."""
+        return self.path.name.encode(errors="replace").decode()
 
     def has_changed(self) -> bool:
         return stamp_of(self.path) not in (self.stamp, None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from policy_broker.config.settings import Settings
 from policy_broker.inference.interface import ModelFacts
-from policy_broker.repository.discovery import trainer_name
+from policy_broker.repository.runs import trainer_name
 from policy_broker.telemetry.events import UNKNOWN, without_paths
 from policy_broker_client.stubs.communicator_objects.training_analytics_pb2 import (
     TrainingBehaviorInitialized,
