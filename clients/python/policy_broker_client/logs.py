@@ -13,11 +13,10 @@ from urllib.parse import unquote
 
 MAX_QUEUED_BYTES = 4 * 2**20
 FLUSH_SECONDS = 1.0
-# About what Python spends on a queued record beside its text. It also bounds the queue to 4,096 lines.
-_RECORD_BYTES = 1024
+# A short line counts as this much, which bounds the queue to 4,096 lines.
+_LEAST_LINE_BYTES = 1024
 # A pipe never mixes a write of up to this size with those of other workers.
 _ATOMIC_BYTES = 4096
-_IMMUTABLE = (str, int, float, type(None))
 
 _logger = logging.getLogger("policy_broker")
 _BARE = re.compile(r"[\w.:/@+-]+")
@@ -46,13 +45,13 @@ def exception(event: str, error: BaseException | None = None, /, **fields: objec
     _logger.error(event, exc_info=error or True, extra={"fields": fields})
 
 
-def configure_logging(level: int = logging.INFO, **fields: object) -> None:
+def configure_logging(level: str = "info", **fields: object) -> None:
     """Logs to standard error without ever waiting for it. Every line gets `fields`."""
     handler = _QueuedHandler(sys.__stderr__) if sys.__stderr__ else logging.NullHandler()
     handler.setFormatter(_Logfmt(fields))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
-    _logger.setLevel(level)
+    _logger.setLevel(level.upper())
 
 
 def flush() -> None:
@@ -74,7 +73,7 @@ class _QueuedHandler(logging.Handler):
         # Unbuffered, since a stuck write would hold a buffer's lock, which Python needs in order to exit.
         self._file = open(stream.fileno(), "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._encoding = stream.encoding
-        self._queue: SimpleQueue[tuple[logging.LogRecord | str, int]] = SimpleQueue()
+        self._queue: SimpleQueue[bytes] = SimpleQueue()
         # Callers change these under the handler's lock. Only the thread changes the others.
         self._queued_bytes = self._overflowed = 0
         self._handled_bytes = self._failed = 0
@@ -85,46 +84,39 @@ class _QueuedHandler(logging.Handler):
         return self._overflowed + self._failed
 
     def emit(self, record: logging.LogRecord) -> None:
-        values = [record.msg, *getattr(record, "fields", {}).values()]
-        entry: logging.LogRecord | str = record
-        # What may change, or keeps other objects alive, cannot wait for the thread to format it.
-        if record.args or record.exc_info or not all(isinstance(value, _IMMUTABLE) for value in values):
-            entry = self.format(record)
-            values = [entry]
-        size = _RECORD_BYTES + sum(map(sys.getsizeof, values))
-        if self._queued_bytes - self._handled_bytes + size > MAX_QUEUED_BYTES:
+        try:
+            line = self._line(record)
+        except Exception as error:  # a bad log call must not stop its caller
+            line = self._own_line("log_line_unprintable", logger=record.name, detail=repr(error))
+        if self._queued_bytes - self._handled_bytes + _size(line) > MAX_QUEUED_BYTES:
             self._overflowed += 1
         else:
-            self._queued_bytes += size
-            self._queue.put((entry, size))
-
-    def format(self, record: logging.LogRecord) -> str:
-        try:
-            return super().format(record)
-        except Exception as error:  # a bad log call must stop neither its caller nor the thread
-            return self._own_line("log_line_unprintable", logger=record.name, detail=repr(error))
+            self._queued_bytes += _size(line)
+            self._queue.put(line)
 
     def flush(self) -> None:
         queued, deadline = self._queued_bytes, time.monotonic() + FLUSH_SECONDS
         while self._handled_bytes < queued and time.monotonic() < deadline:
             time.sleep(0.005)
 
-    def _own_line(self, event: str, **fields: object) -> str:
-        return super().format(logging.makeLogRecord({"msg": event, "levelname": "WARNING", "fields": fields}))
+    def _line(self, record: logging.LogRecord) -> bytes:
+        return f"{self.format(record)}\n".encode(self._encoding, "backslashreplace")
+
+    def _own_line(self, event: str, **fields: object) -> bytes:
+        return self._line(logging.makeLogRecord({"msg": event, "levelname": "WARNING", "fields": fields}))
 
     def _run(self) -> None:
         reported = 0
         while True:
-            batch = [self._queue.get(), *(self._queue.get() for _ in range(self._queue.qsize()))]
-            self._failed += self._write([each if isinstance(each, str) else self.format(each) for each, _ in batch])
+            lines = [self._queue.get(), *(self._queue.get() for _ in range(self._queue.qsize()))]
+            self._failed += self._write(b"".join(lines))
             missing = self.dropped - reported
-            if missing and not self._write([self._own_line("log_lines_dropped", lines=missing)]):
+            if missing and not self._write(self._own_line("log_lines_dropped", lines=missing)):
                 reported += missing
-            self._handled_bytes += sum(size for _, size in batch)
+            self._handled_bytes += sum(map(_size, lines))
 
-    def _write(self, lines: list[str]) -> int:
-        """Returns how many could not be written."""
-        text = "\n".join([*lines, ""]).encode(self._encoding, "backslashreplace")
+    def _write(self, text: bytes) -> int:
+        """Returns how many lines could not be written."""
         start = 0
         while start < len(text):
             end = text.rfind(b"\n", start, start + _ATOMIC_BYTES) + 1 or text.index(b"\n", start) + 1
@@ -156,6 +148,10 @@ class _Logfmt(logging.Formatter):
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
         return " ".join(f"{key}={_quoted(value)}" for key, value in fields.items())
+
+
+def _size(line: bytes) -> int:
+    return max(len(line), _LEAST_LINE_BYTES)
 
 
 def _quoted(value: object) -> str:

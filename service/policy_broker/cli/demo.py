@@ -1,4 +1,3 @@
-import logging
 from typing import Annotated
 
 from typer import Option
@@ -18,7 +17,7 @@ def demo(
 
     # Reads no variables: a token, a certificate or models meant for `serve` would shut the demo's own players out.
     settings = Settings.model_construct(port=port, metrics_port=metrics_port)
-    configure_logging(logging.WARNING)
+    configure_logging("warning")
     with running(settings) as ports:
         print(f"Serving the bundled policies on localhost:{ports.grpc}. Ctrl-C stops.")
         print(f"Metrics: http://localhost:{ports.metrics}/metrics")

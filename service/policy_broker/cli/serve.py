@@ -1,4 +1,3 @@
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +37,6 @@ def serve(
     from policy_broker.process.service import running
 
     settings = load_settings(flags, config)
-    configure_logging(logging.getLevelNamesMapping()[settings.log_level.upper()])
+    configure_logging(settings.log_level)
     with running(settings):
         wait_for_stop()

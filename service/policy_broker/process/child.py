@@ -1,6 +1,5 @@
 """The program of one worker process. It answers the supervisor's questions over a pipe, and ends when that closes."""
 
-import logging
 import os
 import pickle
 import signal
@@ -18,7 +17,7 @@ from policy_broker_client.errors import UserError
 
 
 class Topic(Enum):
-    """The supervisor sends a topic to ask about it. A worker sends pairs of a topic and what it has to say."""
+    """The supervisor sends a topic to ask about it. A worker sends pairs of a topic and a value."""
 
     METRICS = auto()
     STATUS = auto()
@@ -32,7 +31,7 @@ class _Child:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         # Two locks, since a report can wait for a stuck loop while the worker has to say that it is stuck.
-        self._speaking, self._counting = threading.Lock(), threading.Lock()
+        self._send_lock, self._report_lock = threading.Lock(), threading.Lock()
         self._stop: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
 
     def run(self, arguments_file: int) -> None:
@@ -40,21 +39,21 @@ class _Child:
             settings, hosts, port, number, snapshots = pickle.load(file)
         # It may come twice: from the supervisor, and from a service manager that signals every process.
         signal.signal(signal.SIGTERM, lambda *_: self._stop.put(None))
-        logs.configure_logging(logging.getLevelNamesMapping()[settings.log_level.upper()], worker=number)
+        logs.configure_logging(settings.log_level, worker=number)
         try:
             self._serve(Worker(settings, hosts, port, number), snapshots)
         except UserError as error:
-            self._tell(Topic.FAILED, str(error))
+            self._send(Topic.FAILED, str(error))
             sys.exit(1)
 
     def _serve(self, worker: Worker, snapshots: list[bytes]) -> None:
-        worker.on_readiness = partial(self._tell, Topic.NOT_READY_REASON)
+        worker.on_readiness = partial(self._send, Topic.NOT_READY_REASON)
         threading.Thread(target=self._answer, args=(worker,), name="supervisor", daemon=True).start()
         try:
-            worker.start(snapshots, lambda *snapshot: self._tell(Topic.SNAPSHOT, snapshot))
+            worker.start(snapshots, lambda *snapshot: self._send(Topic.SNAPSHOT, snapshot))
             snapshots.clear()
             self._report(worker, Topic.METRICS)
-            self._tell(Topic.STARTED)
+            self._send(Topic.STARTED)
             self._stop.get()
         finally:
             worker.stop()
@@ -71,12 +70,12 @@ class _Child:
             self._stop.put(None)
 
     def _report(self, worker: Worker, topic: Topic) -> None:
-        with self._counting:  # or an older count could follow a newer one
-            self._tell(topic, worker.collect() if topic is Topic.METRICS else worker.status())
+        with self._report_lock:  # or an older count could follow a newer one
+            self._send(topic, worker.collect() if topic is Topic.METRICS else worker.status())
 
-    def _tell(self, topic: Topic, news: object = None) -> None:
-        with self._speaking, suppress(OSError):
-            self._pipe.send((topic, news))
+    def _send(self, topic: Topic, value: object = None) -> None:
+        with self._send_lock, suppress(OSError):
+            self._pipe.send((topic, value))
 
 
 def main() -> None:
