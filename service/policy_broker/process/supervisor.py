@@ -1,4 +1,4 @@
-"""Several worker processes on one port. The kernel deals out the connections; this keeps the workers alive."""
+"""Several worker processes on one port. The kernel spreads the connections, and this replaces workers that end."""
 
 import itertools
 import os
@@ -24,7 +24,7 @@ from policy_broker_client import logs
 from policy_broker_client.addresses import listen
 from policy_broker_client.errors import UserError
 
-# After this, a worker's last answer stands in for the one that it owes.
+# After this, a worker's previous answer is used instead.
 ANSWER_SECONDS = 2.0
 # A worker that has been quiet this long is asked for its metrics, and killed if the answer takes longer than that.
 QUIET_SECONDS, STUCK_SECONDS = 5, 60
@@ -51,7 +51,7 @@ class _Process:
     def ask(self, topic: Topic, now: float) -> None:
         if topic not in self.asked:
             self.asked[topic] = now
-            with suppress(OSError):  # its keeper is about to find it dead
+            with suppress(OSError):  # it has died, which its monitor thread will handle
                 self.pipe.send(topic)
 
     def cause(self) -> str:
@@ -60,7 +60,7 @@ class _Process:
 
 
 class Supervisor:
-    """Stands where a lone Worker would. It never imports Torch."""
+    """Has a Worker's interface, for several of them. It never imports Torch."""
 
     def __init__(self, settings: Settings, hosts: list[str], port: int) -> None:
         if sys.platform != "linux":
@@ -76,7 +76,7 @@ class Supervisor:
             _reserve(self._reservations.enter_context(listen(host, port, "--port")))
         self._numbers = itertools.count()
         self._processes: list[_Process] = []
-        self._keepers: list[threading.Thread] = []
+        self._monitors: list[threading.Thread] = []
         self._metrics = MergedMetrics()
         # The bytes of each entry's last good model, for workers that start after its file is broken or gone.
         self._snapshots: dict[str, bytes] = {}
@@ -92,15 +92,15 @@ class Supervisor:
         if self._stopping or not self._started:
             return DRAINING if self._stopping else STARTING
         reasons = [process.not_ready_reason for process in self._processes.copy() if process.started]
-        if FULL in reasons:  # the kernel would go on dealing it new players
+        if FULL in reasons:  # the kernel would go on giving it new players
             return FULL
         return None if None in reasons else next(iter(reasons), "no worker is running")
 
     def start(self) -> None:
         with self._changed:
             for _ in range(self._settings.workers):
-                self._keepers.append(threading.Thread(target=self._keep, args=(self._spawn(),), name="keeper"))
-                self._keepers[-1].start()
+                self._monitors.append(threading.Thread(target=self._monitor, args=(self._spawn(),), name="monitor"))
+                self._monitors[-1].start()
             self._changed.wait_for(lambda: self._start_failure or self._started_count() == self._settings.workers)
             if self._start_failure:
                 raise UserError(self._start_failure)
@@ -116,8 +116,8 @@ class Supervisor:
             for process in self._processes:
                 logs.warning("worker_killed", worker=process.number, detail="it did not stop in time")
                 process.popen.kill()
-        for keeper in self._keepers:
-            keeper.join()
+        for monitor in self._monitors:
+            monitor.join()
         self._reservations.close()
 
     def collect(self) -> list[Metric]:
@@ -168,8 +168,8 @@ class Supervisor:
         self._processes.append(process)
         return process
 
-    def _keep(self, process: _Process | None) -> None:
-        """Keeps one place filled."""
+    def _monitor(self, process: _Process | None) -> None:
+        """Follows one worker, and each of its replacements in turn."""
         pause = _FIRST_PAUSE_SECONDS
         while True:
             if process:
@@ -193,10 +193,10 @@ class Supervisor:
     def _follow(self, process: _Process) -> None:
         """Returns once the worker has ended."""
         with suppress(EOFError, OSError):
-            while self._hears_from(process):
+            while self._is_responsive(process):
                 topic, answer = process.pipe.recv()
                 with self._changed:
-                    self._take(process, topic, answer)
+                    self._record(process, topic, answer)
                     self._changed.notify_all()
             # Its socket would go on taking a share of the new players, and freezing them.
             logs.warning("worker_stuck", worker=process.number, detail=f"no answer in {STUCK_SECONDS} s; it is killed")
@@ -211,13 +211,13 @@ class Supervisor:
                 self._start_failure = self._start_failure or failure
             self._changed.notify_all()
 
-    def _hears_from(self, process: _Process) -> bool:
+    def _is_responsive(self, process: _Process) -> bool:
         if not process.pipe.poll(QUIET_SECONDS):
             with self._changed:
                 process.ask(Topic.METRICS, monotonic())
         return process.pipe.poll(STUCK_SECONDS)
 
-    def _take(self, process: _Process, topic: Topic, answer: Any) -> None:
+    def _record(self, process: _Process, topic: Topic, answer: Any) -> None:
         process.asked.pop(topic, None)
         match topic:
             case Topic.METRICS:

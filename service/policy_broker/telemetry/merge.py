@@ -45,7 +45,7 @@ class MergedMetrics:
             self._keep(name, family)
 
     def forget_retired_models(self) -> None:
-        """Call this only while some worker has loaded its models: it is what tells those in use from the others."""
+        """Call this only while some worker has loaded its models: otherwise every model would look retired."""
         in_use = {None} | {
             _model(labels) for worker in self._live.values() for family in worker.values() for labels in family
         }

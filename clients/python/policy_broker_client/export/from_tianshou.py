@@ -31,6 +31,8 @@ from policy_broker_client.spec import Shape
 SQUASH_EPSILON = float(np.finfo(np.float32).eps)
 # A state that is one tensor, and not a dict of them.
 WHOLE = ""
+# Entries of a policy's result that become outputs of the same name.
+PASSED_THROUGH = (names.TAUS, names.QUANTILES_TAU, names.Q_VALUE, names.IMITATION_LOGITS)
 
 
 def acting_parts(trained: "Algorithm[Any, Any] | Policy") -> tuple[Policy, torch.nn.Module | None]:
@@ -117,13 +119,7 @@ class TianshouAdapter(Adapter):
         return torch.where(unlikely, -math.inf, result.q_value)
 
     def _further_outputs(self, batch: Batch, result: Batch) -> dict[str, Tensor]:
-        passed = (
-            names.TAUS,
-            names.QUANTILES_TAU,
-            names.Q_VALUE,
-            names.IMITATION_LOGITS,
-        )
-        outputs = {name: result[name] for name in passed if name in result}
+        outputs = {name: result[name] for name in PASSED_THROUGH if name in result}
         # A Gaussian's "logits" are its mean and std, which have outputs of their own.
         if "logits" in result and not isinstance(self.policy.action_space, spaces.Box):
             outputs[names.LOGITS] = result.logits

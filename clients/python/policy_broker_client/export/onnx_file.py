@@ -75,7 +75,7 @@ def write_atomically(model: onnx.ModelProto, path: Path) -> None:
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """Distributions check their arguments by value, which no trace can follow. Torch's chatter is about itself."""
+    """Distributions check their arguments by value, which no trace can follow. Torch's warnings are about itself."""
     validates, logger = Distribution._validate_args, logging.getLogger("torch.onnx")
     with ExitStack() as restore, warnings.catch_warnings(action="ignore"):
         restore.callback(Distribution.set_default_validate_args, validates)

@@ -1,4 +1,4 @@
-"""The agents of one behavior in one player. A group speaks for them to the communicator, as Unity's Agent does."""
+"""The agents of one behavior in one player. A group sends their records and applies their actions."""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -8,8 +8,6 @@ import contextlib
 import re
 from typing import Self
 
-import grpc
-
 from policy_broker_client.connection import Metadata
 from policy_broker_client.player.link import BadReply, CallFailed, Link, Refused, ToldToQuit
 from policy_broker_client.player.observations import PACKAGE_VERSION
@@ -57,7 +55,6 @@ class Communicator:
         package_version: str = PACKAGE_VERSION,
         communication_version: str = "1.5.0",
         metadata: Metadata = (),
-        credentials: grpc.ChannelCredentials | None = None,
         timeout: float | None = None,
     ) -> None:
         self.package_version = package_version
@@ -72,7 +69,7 @@ class Communicator:
         self._has_action_spec = self._version >= CAPABILITIES["hybridActions"]
         self._behaviors: dict[str, RemotePolicy] = {}
         self._step: unity.UnityMessageProto | None = None
-        self._link = Link(address, metadata, credentials, timeout)
+        self._link = Link(address, metadata, timeout)
 
     def __enter__(self) -> Self:
         if not self.connected:
@@ -95,7 +92,7 @@ class Communicator:
         return self.side_channels.environment_parameters
 
     def unserved(self) -> list[str]:
-        """The keys of the behaviors that, by the broker's own word, have had nothing but idle actions."""
+        """The keys of the behaviors for which the broker has reported nothing but idle actions."""
         return [key for key, behavior in self._behaviors.items() if behavior.idled and not behavior.served]
 
     def report_statistic(self, name: str, value: float, aggregation: Aggregation = Aggregation.AVERAGE) -> None:
@@ -105,12 +102,12 @@ class Communicator:
     def connect(self, wait: float = 0) -> Self:
         """The handshake's two calls. Unity tries once; `wait` gives a starting server that many seconds."""
         request = _message(STATUS_OK)
-        introduction = request.unity_output.rl_initialization_output
-        introduction.name = "AcademySingleton"
-        introduction.communication_version = self.communication_version
-        introduction.package_version = self.package_version
+        handshake = request.unity_output.rl_initialization_output
+        handshake.name = "AcademySingleton"
+        handshake.communication_version = self.communication_version
+        handshake.package_version = self.package_version
         for capability, since in CAPABILITIES.items():
-            setattr(introduction.capabilities, capability, self._version >= since)
+            setattr(handshake.capabilities, capability, self._version >= since)
         try:
             first = self._link.handshake(request, wait)
             second = self._link.handshake(_message(STATUS_OK))
@@ -173,12 +170,12 @@ class Communicator:
         self._link.close()
 
     def _check_handshake(self, first: unity.UnityMessageProto, second: unity.UnityMessageProto) -> None:
-        welcome = first.unity_input.rl_initialization_input
+        server = first.unity_input.rl_initialization_input
         needs = {
             "status 200 in both replies": first.header.status == second.header.status == STATUS_OK,
             "rl_initialization_input": first.unity_input.HasField("rl_initialization_input"),
-            "a numeric communication_version": re.fullmatch(r"[0-9]+(\.[0-9]+){1,3}", welcome.communication_version),
-            "capabilities": welcome.HasField("capabilities"),
+            "a numeric communication_version": re.fullmatch(r"[0-9]+(\.[0-9]+){1,3}", server.communication_version),
+            "capabilities": server.HasField("capabilities"),
             "rl_input in the second reply": second.unity_input.HasField("rl_input"),
         }
         for need, met in needs.items():
@@ -190,9 +187,9 @@ class Communicator:
         output.rl_output.side_channel = self.side_channels.take_outgoing()
         for key, behavior in self._behaviors.items():
             output.rl_output.agentInfos.get_or_create(key)
-            if behavior.has_records and not behavior.introduced:
+            if behavior.has_records and not behavior.has_sent_spec:
                 output.rl_initialization_output.brain_parameters.append(self._brain_parameters(key, behavior.spec))
-                behavior.introduced = True
+                behavior.has_sent_spec = True
 
     def _brain_parameters(self, key: str, spec: ActionSpec) -> unity.BrainParametersProto:
         brain = unity.BrainParametersProto(brain_name=key, is_training=True)
@@ -231,7 +228,7 @@ class Communicator:
             elif behavior.waiting:
                 behavior.served = True
             if not reset:
-                behavior.hand_out(answer.agent_actions[key].value[:] if key in answer.agent_actions else [])
+                behavior.distribute(answer.agent_actions[key].value[:] if key in answer.agent_actions else [])
             behavior.waiting.clear()
         return reset
 

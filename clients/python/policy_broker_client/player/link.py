@@ -13,7 +13,7 @@ from policy_broker_client.unreachable import why_unreachable
 from policy_broker_client.wire.limits import MAX_REPLY_BYTES
 
 CHANNEL_OPTIONS = {
-    # Players stand for games on the broker's own network, whatever http_proxy says.
+    # Players simulate games on the broker's own network, whatever http_proxy says.
     "grpc.enable_http_proxy": 0,
     "grpc.max_receive_message_length": MAX_REPLY_BYTES,
     # Unity keeps its connection through a pause of any length.
@@ -53,17 +53,14 @@ class BadReply(PlayerError):
 
 
 class Link:
-    def __init__(
-        self, address: str, metadata: Metadata, credentials: grpc.ChannelCredentials | None, timeout: float | None
-    ) -> None:
+    def __init__(self, address: str, metadata: Metadata, timeout: float | None) -> None:
         self.address = address
         self._metadata = tuple(metadata)
-        self._credentials = credentials
         self._timeout = timeout
         self._open()
 
     def _open(self) -> None:
-        self._channel = open_channel(self.address, self._credentials, CHANNEL_OPTIONS)
+        self._channel = open_channel(self.address, None, CHANNEL_OPTIONS)
         self._exchange = UnityToExternalProtoStub(self._channel).Exchange
 
     def reopen(self) -> None:
@@ -83,18 +80,18 @@ class Link:
                 if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() >= deadline:
                     raise self._refusal(error) from error
             time.sleep(RETRY_SECONDS)
-            # A new channel has no back-off to sit out.
+            # A new channel has no reconnect back-off to wait for.
             self.reopen()
 
     def call(self, request: UnityMessageProto, timeout: float | None = None) -> UnityMessageProto:
         try:
             return self._exchange(request, timeout or self._timeout, self._metadata)
         except grpc.RpcError as error:
-            cause = why_unreachable(error, tls=self._credentials is not None) or _describe(error)
+            cause = why_unreachable(error, tls=False) or _describe(error)
             raise CallFailed(f"a call to {self.address} failed, so Unity would quit: {cause}") from error
 
     def _refusal(self, error: grpc.RpcError) -> Refused:
-        if cause := why_unreachable(error, tls=self._credentials is not None):
+        if cause := why_unreachable(error, tls=False):
             return Unreachable(f"{self.address}: {cause}", error.code())
         return Refused(f"{self.address} refused the player: {_describe(error)}", error.code())
 

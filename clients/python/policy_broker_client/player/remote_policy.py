@@ -40,7 +40,7 @@ class RemotePolicy:
 
     def __init__(self, key: str, spec: ActionSpec, tally: Tally, *, has_action_spec: bool) -> None:
         self.spec = spec
-        self.introduced = self.has_records = False
+        self.has_sent_spec = self.has_records = False
         # Whether any step got only idle actions, and whether any got others.
         self.idled = self.served = False
         # The id and mask of each agent that waits for an action, in the order sent.
@@ -59,7 +59,7 @@ class RemotePolicy:
     def actions_of(self, agent_id: int) -> Actions:
         return self._actions.get(agent_id) or self._zeros()
 
-    def hand_out(self, entries: list[unity.AgentActionProto]) -> None:
+    def distribute(self, entries: list[unity.AgentActionProto]) -> None:
         waiting = self.waiting
         if 0 < len(entries) < len(waiting):
             raise BadReply(f"Unity would throw: {len(waiting)} agents of {self._key!r} got only {len(entries)} actions")
