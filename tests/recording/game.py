@@ -139,7 +139,7 @@ class RecordingCore(Core):
     def flush(self):
         backlog = self.recorder._backlog
         backlog.urgent.set()
-        eventually(lambda: not backlog.size)
+        eventually(lambda: backlog._released_size == backlog._added_size)
 
     def dropped(self, reason):
         return self.metric("recording_dropped_records_total", reason=reason)

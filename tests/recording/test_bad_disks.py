@@ -102,10 +102,10 @@ def test_a_nearly_full_disk_is_one_problem_until_the_drops_stop(core, folder, ga
 
 @pytest.mark.parametrize("reason", backlog.Drop)
 def test_every_kind_of_drop_is_a_problem(reason):
-    ledger = backlog.Ledger(Metrics())
-    ledger.dropped(reason, 3, "the cause")
-    ledger.written(1)
-    (problem,) = ledger.problems()
+    outcomes = backlog.Outcomes(Metrics())
+    outcomes.dropped(reason, 3, "the cause")
+    outcomes.written(1)
+    (problem,) = outcomes.problems()
     assert re.fullmatch(r"The recording dropped 3 records \(75%.*: the cause\. [A-Z].*\.", problem)
 
 
@@ -194,7 +194,7 @@ def test_a_file_that_goes_during_a_read_is_a_warning_and_a_gap(core, folder, gam
 def test_a_fault_of_the_recorder_costs_one_step(core, folder, game, monkeypatch):
     game.play(5)
     with monkeypatch.context() as patch:
-        patch.setattr("policy_broker.recording.tracks.pack_record", None)
+        patch.setattr("policy_broker.recording.tracks.time_ns", None)
         game.play(1)
     assert_resumed(core, folder, game, "internal_error")
 

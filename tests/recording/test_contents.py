@@ -5,6 +5,7 @@ import shutil
 import minari
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 
 from policy_broker_client.player.observations import png_image
@@ -42,6 +43,16 @@ def test_a_reward_belongs_to_the_action_before_it(core, folder):
     assert (cut_short.rewards.tolist(), cut_short.truncated) == ([15], True)
     assert cut_short.observations["obs_0"].tolist() == [point(4).tolist(), point(5).tolist()]
     assert abs(ended.started - np.datetime64("now")) < np.timedelta64(10, "m")
+
+
+@pytest.mark.parametrize("field", ["done", "max_step_reached", "group_id", "group_reward"])
+def test_a_field_that_one_record_sets_is_kept_in_its_row(core, folder, field):
+    player = core.join(BALL, ACTIONS[BALL])
+    for step in range(4):
+        player.decide(*[record(agent, point(step), **{field: int((step, agent) == (2, 1))}) for agent in range(3)])
+    core.flush()
+    (file,) = folder.iterdir()
+    assert pa.ipc.open_stream(file.read_bytes()).read_all()[field].to_pylist() == [0] * 7 + [1] + [0] * 4
 
 
 def test_idle_actions_are_marked_and_have_no_model_or_extras(tmp_path, folder):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from policy_broker.recording.chunks import Chunk, Chunks, pack_head, pack_record
+from policy_broker.recording.chunks import pack_record, pack_track
 from policy_broker.recording.writer import Files
 from policy_broker_client.recordings.format import Kind
 
@@ -20,7 +20,7 @@ def write_synthetic_recording(folder, steps, episode_length=1000, *, players=32,
     files, kind = Files(Path(folder)), Kind(BEHAVIOR, (sensor,), (False,), 2, ())
     # The actions that each agent has left in its episode. At 0 the episode ends, and at -1 there is none.
     left = np.full((players, agents), -1).tolist()
-    chunks, episodes, step = Chunks(), 0, 0
+    chunks, episodes, step = [], 0, 0
     while steps or max(map(max, left)) >= 0:
         for player, remaining in enumerate(left):
             records, live = [], 0
@@ -41,23 +41,13 @@ def write_synthetic_recording(folder, steps, episode_length=1000, *, players=32,
         step += 1
         if len(chunks) * agents * np.prod(sensor) >= 2**18:
             files.append(kind, chunks, [])
-            chunks = Chunks()
+            chunks = []
     files.append(kind, chunks, list(range(players)))
     return episodes
 
 
 def _chunk(random, sensor, player, step, records, live):
     observed = random.random((len(records), *sensor), np.float32).tobytes()
-    nan = np.float32("nan").tobytes()
-    return Chunk(
-        head=pack_head(player, step, step * 20_000, player, 0, len(records)),
-        records=b"".join(records),
-        after_gap=bytes(len(records)),
-        masks=b"",
-        vectors=observed if len(sensor) == 1 else b"",
-        tensors=[] if len(sensor) == 1 else [observed],
-        models=["Synthetic@00000000"] * live,
-        continuous=random.random((live, 2), np.float32).tobytes(),
-        discrete=b"",
-        extras=[nan * live, nan * live, nan * 2 * live],
-    )
+    sensors = (observed, ()) if len(sensor) == 1 else (b"", [observed])
+    actions = ["Synthetic@00000000"] * live, random.random((live, 2), np.float32).tobytes(), b"", ()
+    return pack_track(player, player, 0), step, step * 20_000_000, b"".join(records), b"", b"", *sensors, *actions

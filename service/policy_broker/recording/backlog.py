@@ -2,12 +2,12 @@
 
 import math
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from enum import StrEnum
 from time import monotonic
 
-from policy_broker.recording.chunks import Chunk, Chunks
+from policy_broker.recording.chunks import Chunk
 from policy_broker.telemetry.metrics import Metrics
 from policy_broker.telemetry.series import Counter
 from policy_broker_client import logs
@@ -53,7 +53,7 @@ class _Outage:
     ends: float = math.inf
 
 
-class Ledger:
+class Outcomes:
     """Counts the records written and dropped, and reports the drops. Any thread may call it."""
 
     def __init__(self, metrics: Metrics) -> None:
@@ -102,51 +102,55 @@ class Ledger:
 
 @dataclass(slots=True)
 class Waiting:
-    chunks: Chunks = field(default_factory=Chunks)
+    chunks: list[Chunk] = field(default_factory=list)
     closed_tracks: list[int] = field(default_factory=list)
     records: int = 0
     size: int = 0
 
 
 class Backlog:
-    def __init__(self, ledger: Ledger) -> None:
-        self.urgent = threading.Event()
-        # Includes what has been taken and not yet released.
-        self.size = self.records = 0
-        self._ledger = ledger
-        self._waiting: defaultdict[Kind, Waiting] = defaultdict(Waiting)
-        self._lock = threading.Lock()
+    """The serving thread adds, and the writer takes and releases. Each has its own totals, so there is no lock."""
 
-    def add(self, kind: Kind, chunk: Chunk, records: int, size: int) -> None:
+    def __init__(self, outcomes: Outcomes) -> None:
+        self.urgent = threading.Event()
+        self._outcomes = outcomes
+        self._entries: deque[tuple[Kind, Chunk | int, int, int]] = deque()
+        self._added_size = self._added_records = 0
+        self._taken_size = self._released_size = self._released_records = 0
+
+    @property
+    def records(self) -> int:
+        """Includes what has been taken and not yet released."""
+        return self._added_records - self._released_records
+
+    def add(self, kind: Kind, entry: Chunk | int, records: int, size: int) -> None:
+        """`entry` is a step, or the number of a track that has closed."""
         size += _ENTRY_BYTES
-        with self._lock:
-            if fits := self.size + size <= MAX_BACKLOG_BYTES:
-                waiting = self._waiting[kind]
-                waiting.chunks.append(chunk)
-                waiting.records += records
-                waiting.size += size
-                self.records += records
-                self.size += size
-        if not fits:
-            self._ledger.dropped(Drop.QUEUE_FULL, records, "the disk is slower than the games")
-        elif waiting.size > EAGER_BYTES:
+        total = self._added_size + size
+        if total - self._released_size > MAX_BACKLOG_BYTES:
+            self._outcomes.dropped(Drop.QUEUE_FULL, records, "the disk is slower than the games")
+            return
+        self._added_size = total
+        self._added_records += records
+        self._entries.append((kind, entry, records, size))
+        if total - self._taken_size > EAGER_BYTES and not self.urgent.is_set():
             self.urgent.set()
 
-    def close_track(self, kind: Kind, track: int) -> None:
-        """Only a hint that lets a reader free memory early, so it may be lost."""
-        with self._lock:
-            if self.size + _ENTRY_BYTES <= MAX_BACKLOG_BYTES:
-                self._waiting[kind].closed_tracks.append(track)
-                self._waiting[kind].size += _ENTRY_BYTES
-                self.size += _ENTRY_BYTES
-
     def take(self) -> dict[Kind, Waiting]:
+        self._taken_size = self._added_size
         self.urgent.clear()
-        with self._lock:
-            taken, self._waiting = self._waiting, defaultdict(Waiting)
+        taken: defaultdict[Kind, Waiting] = defaultdict(Waiting)
+        for _ in range(len(self._entries)):
+            kind, entry, records, size = self._entries.popleft()
+            waiting = taken[kind]
+            if isinstance(entry, int):
+                waiting.closed_tracks.append(entry)
+            else:
+                waiting.chunks.append(entry)
+            waiting.records += records
+            waiting.size += size
         return taken
 
     def release(self, waiting: Waiting) -> None:
-        with self._lock:
-            self.size -= waiting.size
-            self.records -= waiting.records
+        self._released_size += waiting.size
+        self._released_records += waiting.records

@@ -1,13 +1,13 @@
 """A step as the serving thread hands it over, in plain bytes, and many of them as one Arrow batch.
 
-Everything that can wait is done for a whole batch at once. A *row* is a record; a *place* is one that is not done.
+Whatever can wait is done for the whole batch, which costs a fraction of doing it between two replies.
 """
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,81 +16,57 @@ from numpy.typing import NDArray
 from policy_broker_client import tensor_names as names
 from policy_broker_client.recordings.format import MODEL, Kind
 
-pack_head = struct.Struct("<6q").pack
-_HEAD = np.dtype([(name, "<i8") for name in ("track", "step", "time", "player", "team", "rows")])
+pack_track = struct.Struct("<3q").pack
+_TRACK = np.dtype([("track", "<i8"), ("player", "<i8"), ("team", "<i8")])
 pack_record = struct.Struct("<ifif??").pack
-_RECORD = np.dtype(
-    [
-        ("agent", "<i4"),
-        ("reward", "<f4"),
-        ("group_id", "<i4"),
-        ("group_reward", "<f4"),
-        ("done", "?"),
-        ("max_step_reached", "?"),
-    ]
-)
+# The same record, with zeros after the id and the reward.
+pack_plain_record = struct.Struct("<if10x").pack
+_RECORD_FIELDS = "agent", "reward", "group_id", "group_reward", "done", "max_step_reached"
+_RECORD = np.dtype({"names": _RECORD_FIELDS, "formats": ("<i4", "<f4", "<i4", "<f4", "?", "?")})
+
+# A plain tuple, since a named one is slow to build.
+Chunk = tuple[
+    bytes,  # the track
+    int,  # the step's number
+    int,  # the time, in nanoseconds
+    bytes,  # by row: the record,
+    bytes,  # `after_gap`, or nothing if no row is,
+    bytes,  # the mask, as on the wire,
+    bytes,  # the rank-1 sensors,
+    Sequence[bytes | list[bytes]],  # and for each other sensor, the floats or the compressed messages
+    Sequence[str],  # by action index: the model, or "" if idle,
+    bytes,  # the continuous actions,
+    bytes,  # the discrete actions,
+    Sequence[bytes],  # and each of `Kind.extras`, or none of them
+]
 
 
-class Chunk(NamedTuple):
-    head: bytes
-    # By row.
-    records: bytes
-    after_gap: bytes
-    # As on the wire: non-zero forbids.
-    masks: bytes
-    vectors: bytes
-    # For each sensor of a higher rank: the floats of all rows, or each row's compressed message.
-    tensors: Sequence[bytes | list[bytes]]
-    # By place. The model of an idle action is "".
-    models: Sequence[str]
-    continuous: bytes
-    discrete: bytes
-    # One for each of `Kind.extras`.
-    extras: Sequence[bytes]
-
-
-class Chunks:
-    """Keeps only the fields, end to end. Thousands of waiting tuples would keep the garbage collector busy."""
-
-    def __init__(self) -> None:
-        self._fields: list[Any] = []
-        self.append: Callable[[Chunk], None] = self._fields.extend
-
-    def __len__(self) -> int:
-        return len(self._fields) // len(Chunk._fields)
-
-    def by_field(self) -> list[list[Any]]:
-        stride = len(Chunk._fields)
-        return [self._fields[start::stride] for start in range(stride)]
-
-
-def as_batch(kind: Kind, schema: pa.Schema, chunks: Chunks) -> pa.RecordBatch:
+def as_batch(kind: Kind, schema: pa.Schema, chunks: Sequence[Chunk]) -> pa.RecordBatch:
     if not chunks:
         return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
-    heads, packed, after_gap, masks, vectors, tensors, models, continuous, discrete, extras = chunks.by_field()
-    head, records = _joined(heads, _HEAD), _joined(packed, _RECORD)
-    count, live = len(records), np.flatnonzero(~records["done"])
+    fields = list(chain.from_iterable(chunks))
+    by_field: list[Any] = [fields[start :: len(chunks[0])] for start in range(len(chunks[0]))]
+    tracks, steps, times, packed, after_gap, masks, vectors, tensors, models, continuous, discrete, extras = by_field
+    track, records, rows = _joined(tracks, _TRACK), _joined(packed, _RECORD), _lengths(packed) // _RECORD.itemsize
+    live = ~records["done"]
 
-    def by_row(values: NDArray[Any], width: int, filler: float = 0) -> NDArray[Any]:
-        rows = np.full((count, width), filler, values.dtype)
-        if width:  # whole rows as single items, which numpy moves several times faster
-            item = f"V{width * values.itemsize}"
-            rows.view(item)[live, 0] = values.view(item)
-        return rows
-
-    columns: dict[str, Any] = {name: records[name] for name in _RECORD.names or ()}
-    columns |= {name: head[name].repeat(head["rows"]) for name in _HEAD.names or () if name != "rows"}
-    columns["after_gap"] = _joined(after_gap, np.bool_)
+    columns: dict[str, Any] = {name: records[name] for name in _RECORD_FIELDS}
+    columns |= {name: track[name].repeat(rows) for name in _TRACK.names or ()}
+    columns["step"] = np.array(steps, np.int64).repeat(rows)
+    columns["time"] = (np.array(times, np.int64) // 1000).repeat(rows)
+    columns["after_gap"] = _spread(_joined(after_gap, np.bool_), (_lengths(after_gap) > 0).repeat(rows), 1)
     columns[names.ACTION_MASKS] = _joined(masks, np.uint8) == 0
-    columns[names.CONTINUOUS_ACTIONS] = by_row(_joined(continuous, np.float32), kind.continuous)
-    columns[names.DISCRETE_ACTIONS] = by_row(_joined(discrete, np.int64).astype(np.int32), len(kind.branches))
+    columns |= _sensor_columns(kind, _joined(vectors, np.float32).reshape(len(records), -1), tensors)
+    columns[names.CONTINUOUS_ACTIONS] = _spread(_joined(continuous, np.float32), live, kind.continuous)
+    columns[names.DISCRETE_ACTIONS] = _spread(_joined(discrete, np.int64).astype(np.int32), live, len(kind.branches))
+    has_extras = live & (_lengths(extras) > 0).repeat(rows)
     for index, (name, shape) in enumerate(kind.extras.items()):
-        columns[name] = by_row(_joined([each[index] for each in extras], np.float32), math.prod(shape), np.nan)
-    columns |= _sensor_columns(kind, _joined(vectors, np.float32).reshape(count, -1), tensors)
+        values = _joined([each[index] for each in filter(None, extras)], np.float32)
+        columns[name] = _spread(values, has_extras, math.prod(shape), np.nan)
 
-    model_names, codes = _numbered(models)
-    codes = by_row(codes, 1).ravel()
-    columns["idle"] = (codes == 0) & ~records["done"]
+    model_names, codes = _numbered(list(chain.from_iterable(models)))
+    codes = _spread(codes, live, 1).ravel()
+    columns["idle"] = (codes == 0) & live
     dictionary = _binary_array([name.encode() for name in model_names], pa.string(), np.int32)
     columns[MODEL] = pa.DictionaryArray.from_arrays(_array(codes, pa.int32()), dictionary)
     return pa.RecordBatch.from_arrays([_array(columns[field.name], field.type) for field in schema], schema=schema)
@@ -110,17 +86,28 @@ def _sensor_columns(kind: Kind, vectors: NDArray[np.float32], tensors: Sequence[
     return columns
 
 
-def _numbered(models: Sequence[Sequence[str]]) -> tuple[list[str], NDArray[np.int32]]:
-    """The distinct names, with "" first, and each place's index among them."""
-    places = list(chain.from_iterable(models))
-    if places and places[0] and places.count(places[0]) == len(places):
-        return ["", places[0]], np.ones(len(places), np.int32)
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(["", *places]))}
-    return list(numbers), np.fromiter(map(numbers.__getitem__, places), np.int32, len(places))
+def _spread(values: NDArray[Any], where: NDArray[np.bool_], width: int, filler: float = 0) -> NDArray[Any]:
+    rows = np.full((len(where), width), filler, values.dtype)
+    if width:  # whole rows as single items, which numpy moves several times faster
+        item = f"V{width * values.itemsize}"
+        rows.view(item)[:, 0][where] = values.view(item)
+    return rows
+
+
+def _numbered(models: list[str]) -> tuple[list[str], NDArray[np.int32]]:
+    """The distinct names, with "" first, and each action's index among them."""
+    if models and models[0] and models.count(models[0]) == len(models):
+        return ["", models[0]], np.ones(len(models), np.int32)
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(["", *models]))}
+    return list(numbers), np.fromiter(map(numbers.__getitem__, models), np.int32, len(models))
 
 
 def _joined(parts: Sequence[bytes], dtype: Any) -> NDArray[Any]:
     return np.frombuffer(b"".join(parts), dtype)
+
+
+def _lengths(parts: Sequence[Sequence[Any]]) -> NDArray[np.intp]:
+    return np.fromiter(map(len, parts), np.intp, len(parts))
 
 
 # These build arrays from buffers because `pa.array` imports pandas wherever that is installed.

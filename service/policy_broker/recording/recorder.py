@@ -4,7 +4,7 @@ import itertools
 import threading
 from pathlib import Path
 
-from policy_broker.recording.backlog import Backlog, Drop, Ledger, Waiting
+from policy_broker.recording.backlog import Backlog, Drop, Outcomes, Waiting
 from policy_broker.recording.tracks import SessionTracks
 from policy_broker.recording.writer import Files, check_folder
 from policy_broker.telemetry.metrics import Metrics
@@ -22,8 +22,8 @@ class FolderRecorder:
     def __init__(self, folder: Path, metrics: Metrics) -> None:
         check_folder(folder)
         self._files = Files(folder)
-        self._ledger = Ledger(metrics)
-        self._backlog = Backlog(self._ledger)
+        self._outcomes = Outcomes(metrics)
+        self._backlog = Backlog(self._outcomes)
         self._track_numbers = itertools.count()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
@@ -31,11 +31,11 @@ class FolderRecorder:
 
     def open(self, player: int, behavior: str, team: int, *, mid_run: bool) -> SessionTracks:
         session = player, behavior, team
-        return SessionTracks(self._backlog, self._ledger, self._track_numbers, session, mid_run=mid_run)
+        return SessionTracks(self._backlog, self._outcomes, self._track_numbers, session, mid_run=mid_run)
 
     def problems(self) -> list[str]:
         """A few sentences for each reason that records are being dropped. Any thread may ask."""
-        return self._ledger.problems()
+        return self._outcomes.problems()
 
     def close(self) -> None:
         self._closing = True
@@ -52,16 +52,16 @@ class FolderRecorder:
             taken = self._backlog.take()
             while taken:
                 self._write(*taken.popitem())
-            self._ledger.close_past_outages()
+            self._outcomes.close_past_outages()
 
     def _write(self, kind: Kind, waiting: Waiting) -> None:
         try:
             self._files.append(kind, waiting.chunks, waiting.closed_tracks)
         except OSError as error:
-            self._ledger.dropped(Drop.WRITE_FAILED, waiting.records, error.strerror or "the disk gave an error")
+            self._outcomes.dropped(Drop.WRITE_FAILED, waiting.records, error.strerror or "the disk gave an error")
         except Exception:
-            self._ledger.dropped(Drop.INTERNAL_ERROR, waiting.records, "a batch could not be built")
+            self._outcomes.dropped(Drop.INTERNAL_ERROR, waiting.records, "a batch could not be built")
         else:
-            self._ledger.written(waiting.records)
+            self._outcomes.written(waiting.records)
         finally:
             self._backlog.release(waiting)

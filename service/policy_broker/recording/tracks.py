@@ -5,17 +5,16 @@ not marked `after_gap`. So whatever loses a step, here or later, can never cause
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
 from time import time_ns
 
 import numpy as np
-from numpy.typing import NDArray
 
+from policy_broker.inference.batch import Decisions, Floats
 from policy_broker.protocol.decoding import Observed
 from policy_broker.protocol.layouts import Layout
-from policy_broker.recording.backlog import Backlog, Drop, Ledger
-from policy_broker.recording.chunks import Chunk, pack_head, pack_record
+from policy_broker.recording.backlog import Backlog, Drop, Outcomes
+from policy_broker.recording.chunks import pack_plain_record, pack_record, pack_track
 from policy_broker.sessions.agents import MAX_REMEMBERED_AGENTS
 from policy_broker.sessions.behavior_step import BehaviorStep
 from policy_broker_client.recordings.format import Kind
@@ -25,7 +24,6 @@ from policy_broker_client.wire.limits import MAX_LAYOUTS_PER_BEHAVIOR
 
 # What Python spends on a bytes object, and on each row beside its arrays.
 _MESSAGE_BYTES, _ROW_BYTES = 48, 36
-_NAN = np.float32("nan").tobytes()
 
 
 class _Track:
@@ -35,114 +33,106 @@ class _Track:
         self.step = step
         self._backlog = backlog
         self._kind = kind
-        self._number, self._player, self._team = number, player, team
-        self._mask_width = sum(kind.branches)
-        self._extras = [(name, math.prod(shape)) for name, shape in kind.extras.items()]
-        self._widths = tuple(width for _, width in self._extras)
-        self._tensors = [(index, kind.png[index]) for index, shape in enumerate(kind.sensors) if len(shape) > 1]
+        self._number, self._packed = number, pack_track(number, player, team)
+        self._no_mask = bytes(sum(kind.branches))
+        self._extras = {name: math.prod(shape) for name, shape in kind.extras.items()}
+        self._tensors = [*enumerate((i, kind.png[i]) for i, shape in enumerate(kind.sensors) if len(shape) > 1)]
         # Leaves out compressed images, which are measured one by one.
         floats = sum(math.prod(shape) for shape, png in zip(kind.sensors, kind.png, strict=True) if not png)
-        self._row_bytes = _ROW_BYTES + 4 * floats + self._mask_width + 8 * kind.continuous + 8 * len(kind.branches)
+        self._row_bytes = _ROW_BYTES + 4 * floats + sum(kind.branches) + 8 * kind.continuous + 8 * len(kind.branches)
 
     def add(self, step: BehaviorStep, observed: Observed, after_gap: bytes = b"") -> None:
         """`observed` has the rows of the step that belong to this track, and no errors."""
-        records, continuous, discrete = step.records, step.continuous, step.discrete
-        models, extras = self._by_action(step)
-        if len(observed.rows) < len(records):
+        records, runs, continuous, discrete = step.records, step.runs, step.continuous, step.discrete
+        if len(runs) == 1 and not step.idle and (result := runs[0].result):
+            models: Sequence[str] = (runs[0].binding.model_name or "",) * len(continuous)
+            extras = self._extras_of(result) if result.extras else ()
+        else:
+            models, extras = self._merge_runs(step)
+        if (count := len(observed.rows)) < len(records):
             records, rows = [records[row] for row in observed.rows], set(observed.rows)
             kept = [index for index, row in enumerate(step.live) if row in rows]
             models, continuous, discrete = [models[index] for index in kept], continuous[kept], discrete[kept]
-            extras = [
-                np.ndarray((len(step.live), width), np.float32, values)[kept].tobytes()
-                for values, width in zip(extras, self._widths, strict=True)
+            extras = [values[kept] for values in extras]
+        if step.is_plain():
+            packed = [pack_plain_record(r.id, r.reward) for r in records]
+        else:
+            packed = [
+                pack_record(r.id, r.reward, r.group_id, r.group_reward, r.done, r.max_step_reached) for r in records
             ]
-        count = len(records)
         size = count * self._row_bytes
         tensors: tuple[bytes | list[bytes], ...] = ()
-        for position, (index, png) in enumerate(self._tensors):
+        for position, (index, png) in self._tensors:
             if png:
-                messages = [record.observations[index] for record in records]
-                tensors += (messages,)
+                tensors += (messages := [record.observations[index] for record in records],)
                 size += sum(map(len, messages)) + _MESSAGE_BYTES * count
             else:
                 tensors += (observed.tensors[position].tobytes(),)
-        chunk = Chunk(
-            pack_head(self._number, self.step, time_ns() // 1000, self._player, self._team, count),
-            b"".join(
-                [pack_record(r.id, r.reward, r.group_id, r.group_reward, r.done, r.max_step_reached) for r in records]
-            ),
-            after_gap or bytes(count),
-            self._masks(records) if self._mask_width else b"",
+        chunk = (
+            self._packed,
+            self.step,
+            time_ns(),
+            b"".join(packed),
+            after_gap,
+            self._no_mask and self._masks(records),
             observed.vectors.tobytes(),
             tensors,
             models,
             continuous.tobytes(),
             discrete.tobytes(),
-            extras,
+            [values.tobytes() for values in extras] if extras else (),
         )
         self.step += 1
         self._backlog.add(self._kind, chunk, count, size)
 
     def close(self) -> None:
-        self._backlog.close_track(self._kind, self._number)
+        """Only a hint that lets a reader free memory early, so it may be lost."""
+        self._backlog.add(self._kind, self._number, 0, 0)
 
     def _masks(self, records: Sequence[AgentRecord]) -> bytes:
         """An empty mask allows everything. So does one of a wrong length, whose action is an idle one."""
-        width = self._mask_width
-        nothing = bytes(width)
+        nothing, width = self._no_mask, len(self._no_mask)
         return b"".join([mask if len(mask := record.action_mask) == width else nothing for record in records])
 
-    def _by_action(self, step: BehaviorStep) -> tuple[Sequence[str], Sequence[bytes]]:
-        count = len(step.live)
-        runs = [
-            (run.binding.model_name or "", run.action_indices, run.result.extras) for run in step.runs if run.result
-        ]
-        if len(runs) == 1 and not step.idle:
-            model, _, extras = runs[0]
-            if not extras:
-                return _without_extras(model, count, self._widths)
-            return (model,) * count, tuple([_extra(extras, name, count, width) for name, width in self._extras])
+    def _merge_runs(self, step: BehaviorStep) -> tuple[list[str], Sequence[Floats]]:
+        """By action index, the model and the extras."""
+        count, idle = len(step.live), list(step.idle)
         models = np.full(count, "", np.object_)
-        tables = [np.full((count, width), np.nan, np.float32) for width in self._widths]
-        for model, action_indices, extras in runs:
-            indices = np.asarray(action_indices, np.intp)
-            models[indices] = model
-            for (name, width), table in zip(self._extras, tables, strict=True) if extras else ():
-                table[indices] = np.ndarray(
-                    (len(indices), width), np.float32, _extra(extras, name, len(indices), width)
-                )
-        if idle := list(step.idle):
+        tables = [np.full((count, width), np.nan, np.float32) for width in self._extras.values()]
+        for run in step.runs:
+            if run.result:
+                indices = np.asarray(run.action_indices, np.intp)
+                models[indices] = run.binding.model_name or ""
+                for table, values in zip(tables, self._extras_of(run.result), strict=True) if run.result.extras else ():
+                    table[indices] = values
+        if idle:
             models[idle] = ""
             for table in tables:
                 table[idle] = np.nan
-        return models.tolist(), [table.tobytes() for table in tables]
+        return models.tolist(), tables
 
-
-@lru_cache(maxsize=64)
-def _without_extras(model: str, count: int, widths: tuple[int, ...]) -> tuple[Sequence[str], Sequence[bytes]]:
-    """The common case, shared between steps."""
-    return (model,) * count, tuple(_NAN * (count * width) for width in widths)
-
-
-def _extra(extras: Mapping[str, NDArray[np.generic]], name: str, count: int, width: int) -> bytes:
-    """An output of this name but of another size is something else, and counts as absent."""
-    values = extras.get(name)
-    if values is None or values.size != count * width:
-        return _NAN * (count * width)
-    return values.astype(np.float32, copy=False).tobytes()
+    def _extras_of(self, decisions: Decisions) -> Sequence[Floats]:
+        """An output of the right name but of another size is something else, and counts as absent."""
+        count = len(decisions.continuous)
+        return [
+            values.astype(np.float32, copy=False).reshape(count, width)
+            if (values := decisions.extras.get(name)) is not None and values.size == count * width
+            else np.full((count, width), np.nan, np.float32)
+            for name, width in self._extras.items()
+        ]
 
 
 class SessionTracks:
     def __init__(
         self,
         backlog: Backlog,
-        ledger: Ledger,
+        outcomes: Outcomes,
         numbers: Iterator[int],
         session: tuple[int, str, int],
         *,
         mid_run: bool,
     ) -> None:
-        self._backlog, self._ledger, self._numbers = backlog, ledger, numbers
+        self._backlog, self._outcomes, self._numbers = backlog, outcomes, numbers
         self._player, self._behavior, self._team = session
         # A track that begins at 1 lacks its start.
         self._first_step = int(mid_run)
@@ -161,7 +151,7 @@ class SessionTracks:
             if self._only and is_usual and len(step.observed) == 1 and not first.errors:
                 self._only.add(step, first)
             elif step.actions is None:
-                self._ledger.dropped(Drop.UNKNOWN_ACTIONS, len(step.records), f"no model fits {self._behavior}")
+                self._outcomes.dropped(Drop.UNKNOWN_ACTIONS, len(step.records), f"no model fits {self._behavior}")
             else:
                 self._divide(step, step.actions)
         except Exception:
@@ -170,7 +160,7 @@ class SessionTracks:
     def skip(self, records: Sequence[AgentRecord]) -> None:
         """In place of `append`, for a step that failed."""
         self._break_off()
-        self._ledger.dropped(Drop.INTERNAL_ERROR, len(records), "the broker failed")
+        self._outcomes.dropped(Drop.INTERNAL_ERROR, len(records), "the broker failed")
 
     def close(self) -> None:
         for track in self._tracks.values():
@@ -188,7 +178,7 @@ class SessionTracks:
         shares: list[tuple[_Track, Observed]] = []
         for observed in step.observed:
             if observed.errors:
-                self._ledger.dropped(Drop.UNREADABLE_OBSERVATION, len(observed.errors), min(observed.errors.values()))
+                self._outcomes.dropped(Drop.UNREADABLE_OBSERVATION, len(observed.errors), min(observed.errors.values()))
             if (readable := _readable(observed)).rows:
                 track = self._track_for(observed.layout, actions)
                 shares.append((track, readable))

@@ -14,14 +14,15 @@ from time import monotonic
 
 import pyarrow as pa
 
-from policy_broker.recording.chunks import Chunks, as_batch
+from policy_broker.recording.chunks import Chunk, as_batch
 from policy_broker_client.errors import UserError
 from policy_broker_client.recordings.format import CLOSED_KEY, SUFFIX, Header, Kind
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_FILE_SECONDS = 3600
 _MAX_GROWING_FILES = 1024
-_OPTIONS = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
+# A negative level skips entropy coding, which is most of the time and saves only 7% of dense floats.
+_OPTIONS = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -1), use_threads=False)
 
 
 def check_folder(folder: Path) -> None:
@@ -78,7 +79,7 @@ class Files:
         self._parts = itertools.count()
         self._growing: dict[Kind, _File] = {}
 
-    def append(self, kind: Kind, chunks: Chunks, closed_tracks: list[int]) -> None:
+    def append(self, kind: Kind, chunks: list[Chunk], closed_tracks: list[int]) -> None:
         file = self._growing.pop(kind, None)
         if file is None or not file.can_grow():
             if not chunks:

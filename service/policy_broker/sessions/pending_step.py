@@ -172,7 +172,8 @@ class ExchangeHandler:
                     columns = columns or Columns.FromString(request).output.step.behaviors
                     own_columns = columns[index].agents.records.observations
                 reply_bytes += session.reply_size(count)
-                parts[key] = session, BehaviorStep(records), session.decoder.prepare(records, own_columns, load)
+                own = BehaviorStep(records, columns, index)
+                parts[key] = session, own, session.decoder.prepare(records, own_columns, load)
             if reply_bytes > limits.MAX_REPLY_BYTES:  # so far, records that are done were counted too
                 sizes = [s.reply_size(sum(not record.done for record in own.records)) for s, own, _ in parts.values()]
                 enforce("bytes of actions in a reply", sum(sizes), limits.MAX_REPLY_BYTES)

@@ -342,18 +342,32 @@ class Columns(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         OBSERVATIONS_FIELD_NUMBER: _builtins.int
+        DONE_FIELD_NUMBER: _builtins.int
+        MAX_STEP_REACHED_FIELD_NUMBER: _builtins.int
+        GROUP_ID_FIELD_NUMBER: _builtins.int
+        GROUP_REWARD_FIELD_NUMBER: _builtins.int
+        done: _builtins.bool
+        max_step_reached: _builtins.bool
+        group_id: _builtins.int
+        group_reward: _builtins.float
         @_builtins.property
         def observations(self) -> Global___ObservationColumns: ...
         def __init__(
             self,
             *,
             observations: Global___ObservationColumns | None = ...,
+            done: _builtins.bool = ...,
+            max_step_reached: _builtins.bool = ...,
+            group_id: _builtins.int = ...,
+            group_reward: _builtins.float = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["observations", b"observations"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "end_or_group", b"end_or_group", "group_id", b"group_id", "group_reward", b"group_reward", "max_step_reached", b"max_step_reached", "observations", b"observations"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["observations", b"observations"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "end_or_group", b"end_or_group", "group_id", b"group_id", "group_reward", b"group_reward", "max_step_reached", b"max_step_reached", "observations", b"observations"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType_end_or_group: _TypeAlias = _typing.Literal["done", "max_step_reached", "group_id", "group_reward"]  # noqa: Y015
+        _WhichOneofArgType_end_or_group: _TypeAlias = _typing.Literal["end_or_group", b"end_or_group"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType_end_or_group) -> _WhichOneofReturnType_end_or_group | None: ...
 
     OUTPUT_FIELD_NUMBER: _builtins.int
     @_builtins.property
