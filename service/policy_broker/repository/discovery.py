@@ -63,6 +63,9 @@ class Scanner:
             is_checkpoint = source.parent.name in _checkpoints([source.name])
             run = source.parent.parent if is_checkpoint else source.parent
             return {ANY_BEHAVIOR: self._candidates(run, source.parent, {source.name: None})}
+        return self._scan_folder(source)
+
+    def _scan_folder(self, source: Path) -> dict[str, Candidates]:
         names = self._list(source)
         numbered = _checkpoints(names)
         own = numbered.get(source.name, {})  # one behavior's folder inside a run
@@ -71,21 +74,24 @@ class Scanner:
         for name in names - own.keys():
             stem, suffix = os.path.splitext(name)  # noqa: PTH122 (a Path for each of thousands of names is slow)
             if suffix.lower() in SUFFIXES:
-                if not (suffix == ".pt" and numbered and (stem == "checkpoint" or _checkpoints([f"{stem}.onnx"]))):
+                is_trainer_state = suffix == ".pt" and (stem == "checkpoint" or _CHECKPOINT.fullmatch(f"{stem}.onnx"))
+                if not (numbered and is_trainer_state):
                     finals[stem][name] = None
             elif suffix != ".data" and (inner := _checkpoints(self._list(source / name)).get(name)):
                 found[behavior_of(name)] = self._candidates(source, source / name, inner)
         for stem, steps in finals.items():
             final = self._candidates(source, source, steps)
             found.setdefault(behavior_of(stem), final).files |= final.files
+        # A loose `Kart-1000.onnx` has two readings, and the less likely one is loaded on demand.
         for stem, steps in numbered.items():
             numbers = [step or 0 for step in steps.values()]
             is_training = max(numbers) - (min(numbers) if len(steps) > 1 else 0) >= _FEWEST_STEPS
             if (behavior := behavior_of(stem)) not in found:
                 found[behavior] = self._candidates(source, source, steps)
                 found[behavior].on_demand = not is_training
-            for name in steps if is_training and len(steps) > 1 and steps is not own else ():
-                found[behavior_of(name.removesuffix(".onnx"))].on_demand = True
+            if is_training and len(steps) > 1 and steps is not own:
+                for name in steps:
+                    found[behavior_of(name.removesuffix(".onnx"))].on_demand = True
         return found
 
     def _candidates(self, run: Path, folder: Path, steps: dict[str, int | None]) -> Candidates:
