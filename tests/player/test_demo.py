@@ -15,7 +15,7 @@ from policy_broker_client.spec import ActionSpec
         ("testhybridvis", "VisualFoodCollector", ActionSpec(3, (2,)), 25),
     ],
 )
-def test_recordings_of_each_era(corpus, file, behavior, actions, steps):
+def test_recordings_of_each_release(corpus, file, behavior, actions, steps):
     demo = read_demo(corpus / "demos" / f"{file}.demo")
     assert (demo.behavior, demo.actions, sum(1 for _ in demo.records())) == (behavior, actions, steps)
 
@@ -26,8 +26,10 @@ def test_the_records_agree_with_the_counts_that_unity_wrote(corpus):
     for demo in map(read_demo, paths):
         infos = [record.agent_info for record in demo.records()]
         # Closing the file counts one more episode.
-        assert sum(info.done for info in infos) + 1 == demo.episodes, demo.path
-        assert sum(info.reward for info in infos) / demo.episodes == pytest.approx(demo.mean_reward, rel=1e-3)
+        assert sum(info.done for info in infos) + 1 == demo.meta.number_episodes, demo.path
+        assert sum(info.reward for info in infos) / demo.meta.number_episodes == pytest.approx(
+            demo.meta.mean_reward, rel=1e-3
+        )
 
 
 BAD = {

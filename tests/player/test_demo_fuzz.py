@@ -18,7 +18,7 @@ def read(tmp_path_factory):
         except DemoError:
             return None
         records = list(demo.records())
-        assert len(records) == demo.steps > 0
+        assert len(records) == demo.meta.number_steps > 0
         return records
 
     return records_of

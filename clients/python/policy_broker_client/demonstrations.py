@@ -30,13 +30,10 @@ class DemoError(UserError):
 @dataclass(frozen=True, slots=True)
 class Demo:
     path: Path
-    name: str
+    meta: unity.DemonstrationMetaProto
     # "<behavior>?team=<n>", as on the wire. The oldest files have no team.
     behavior_key: str
     actions: ActionSpec
-    steps: int
-    episodes: int
-    mean_reward: float
     _first_record: int
 
     @property
@@ -45,10 +42,11 @@ class Demo:
 
     def records(self) -> Iterator[unity.AgentInfoActionPairProto]:
         """One agent's records, read one at a time. Each holds the action taken on the record before it."""
+        count = self.meta.number_steps
         with _opened(self.path) as file:
             file.seek(self._first_record)
             # Bytes follow the last record, so the count ends the loop, not the file.
-            for index in range(self.steps):
+            for index in range(count):
                 try:
                     record = _read_message(file, unity.AgentInfoActionPairProto)
                     if not record.HasField("agent_info"):
@@ -56,7 +54,7 @@ class Demo:
                 except (EOFError, DecodeError) as error:
                     fault = "is cut short" if isinstance(error, EOFError) else "is damaged"
                     raise DemoError(
-                        f"{self.path} {fault} at record {index + 1} of {self.steps}; copy or record it again"
+                        f"{self.path} {fault} at record {index + 1} of {count}; copy or record it again"
                     ) from error
                 yield record
 
@@ -73,22 +71,12 @@ def read_demo(path: Path) -> Demo:
                 raise DecodeError("implausible head")
         except (EOFError, DecodeError, LimitError, ValueError) as error:
             raise DemoError(f"{path} {_why_unreadable(head)}") from error
-        first_record = file.tell()
+        demo = Demo(path, meta, brain.brain_name, actions, file.tell())
     if meta.number_steps == 0:
         raise DemoError(
             f"{path} says that it holds 0 steps, as a recording that was interrupted does; "
             "record it again and leave Play mode normally"
         )
-    demo = Demo(
-        path,
-        meta.demonstration_name,
-        brain.brain_name,
-        actions,
-        meta.number_steps,
-        meta.number_episodes,
-        meta.mean_reward,
-        first_record,
-    )
     for _ in demo.records():
         pass
     return demo

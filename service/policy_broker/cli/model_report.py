@@ -73,4 +73,4 @@ def try_on_demo(model: Model, demo: Demo) -> str:
         except (SpecMismatchError, LimitError) as error:
             raise SpecMismatchError(f"the model does not fit {demo.path.name}: {error}") from error
     caveat = "" if actions else "; it declares no actions, so those were not compared"
-    return f"fits {demo.path.name}: all {demo.steps:,} records of {demo.behavior!r} ran{caveat}"
+    return f"fits {demo.path.name}: all {demo.meta.number_steps:,} records of {demo.behavior!r} ran{caveat}"

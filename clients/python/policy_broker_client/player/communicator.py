@@ -69,6 +69,7 @@ class Communicator:
         self._has_action_spec = self._version >= CAPABILITIES["hybridActions"]
         self._behaviors: dict[str, RemotePolicy] = {}
         self._step: unity.UnityMessageProto | None = None
+        self._statistics = bytearray()
         self._link = Link(address, metadata, timeout)
 
     def __enter__(self) -> Self:
@@ -97,7 +98,7 @@ class Communicator:
 
     def report_statistic(self, name: str, value: float, aggregation: Aggregation = Aggregation.AVERAGE) -> None:
         """Travels with the next step."""
-        self.side_channels.send(statistic_frame(Statistic(name, value, aggregation)))
+        self._statistics += statistic_frame(Statistic(name, value, aggregation))
 
     def connect(self, wait: float = 0) -> Self:
         """The handshake's two calls. Unity tries once; `wait` gives a starting server that many seconds."""
@@ -184,7 +185,8 @@ class Communicator:
 
     def _complete(self, step: unity.UnityMessageProto) -> None:
         output = step.unity_output
-        output.rl_output.side_channel = self.side_channels.take_outgoing()
+        output.rl_output.side_channel = bytes(self._statistics)
+        self._statistics.clear()
         for key, behavior in self._behaviors.items():
             output.rl_output.agentInfos.get_or_create(key)
             if behavior.has_records and not behavior.has_sent_spec:

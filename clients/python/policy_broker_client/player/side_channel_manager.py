@@ -1,4 +1,4 @@
-"""The player's end of the side channels."""
+"""What a player has received on its side channels."""
 
 from random import Random
 
@@ -13,7 +13,6 @@ class SideChannelManager:
         self._generators: dict[str, Random] = {}
         # Unity logs and drops a frame for an unknown channel, or one that its channel cannot read.
         self.dropped_frames = 0
-        self._outgoing = bytearray()
 
     def read_parameter(self, name: str, default: float) -> float:
         """As in Unity, a sampler draws at every read. The distribution is Unity's, and the sequence is not."""
@@ -26,15 +25,6 @@ class SideChannelManager:
         ranges = list(zip(value.numbers[::2], value.numbers[1::2], strict=False))
         widths = [high - low for low, high in ranges]
         return generator.uniform(*(generator.choices(ranges, widths) if sum(widths) > 0 else ranges)[0])
-
-    def send(self, frame: bytes) -> None:
-        """The frame travels with the next step."""
-        self._outgoing += frame
-
-    def take_outgoing(self) -> bytes:
-        data = bytes(self._outgoing)
-        self._outgoing.clear()
-        return data
 
     def receive(self, data: bytes) -> None:
         try:
