@@ -83,9 +83,10 @@ def test_status_lists_each_model_once_and_the_latest_events():
         return {
             "models": [{"behavior": "Ball", "model": "m@1"}],
             "refused_models": [{"file": "Bad.onnx", "reason": "it is empty"}],
+            "problems": [],
             "players": [{"player": 1}],
             "departed_players": [{"left_seconds_ago": 2 * index + worker} for index in range(RECENT_DEPARTURES)],
-            "events": [{"event": "hello", "time": 2 * index + worker} for index in range(RECENT_EVENTS_OF_A_KIND)],
+            "events": [{"event": "handshake", "time": 2 * index + worker} for index in range(RECENT_EVENTS_OF_A_KIND)],
         }
 
     merged = merge_status({0: status(0), 1: status(1)})

@@ -82,7 +82,7 @@ def test_the_log_and_the_status_name_a_departed_player_alike(broker):
     ((worker, number),) = re.findall(r"event=idle_action worker=(\d+) player=(\d+) behavior=Nobody", broker.log)
     shown = run_cli("status", "--metrics-port", broker.metrics_port).stdout
     assert f"s ago: player {worker}.{number} (left) got idle actions for 'Nobody' (no_model)" in shown
-    assert [line for line in broker.log.splitlines() if " worker=" not in line and "event=ready" not in line] == []
+    assert all(re.search(" worker=|event=(access|ready) ", line) for line in broker.log.splitlines())
 
 
 def test_only_the_workers_load_torch(broker):
