@@ -9,8 +9,8 @@ import pytest
 import torch
 from scipy import special, stats
 
+from policy_broker.compiler.compiling import compile_model
 from policy_broker.compiler.loading import load_model
-from policy_broker.compiler.lower import lower
 from policy_broker.compiler.model_files import ModelFiles
 from policy_broker.compiler.probing import keeps_rows_apart
 from policy_broker.compiler.reading import OnnxSource
@@ -47,7 +47,7 @@ def test_model_agrees_with_onnx_runtime(name, find):
 @pytest.mark.parametrize("name", sorted(set(SERVED) - {ONE_AT_A_TIME}))
 def test_model_runs_in_batches(name, find):
     cpu = torch.device("cpu")
-    assert keeps_rows_apart(lower(OnnxSource(ModelFiles(find(name))), cpu, batched=True))
+    assert keeps_rows_apart(compile_model(OnnxSource(ModelFiles(find(name))), cpu, batched=True))
 
 
 @pytest.mark.parametrize("name", SERVED)

@@ -19,7 +19,7 @@ RUNNING = ("_linear_pointwise", "_convolution_pointwise")
 def path(tmp_path_factory):
     """A convolution and a layer that are both large enough for oneDNN on any processor."""
     graph = Graph()
-    x = graph.Conv(graph.input("obs_0", 3, 18, 18), graph.weights(16, 27).reshape(16, 3, 3, 3), graph.weights(16))
+    x = graph.Conv(graph.input("obs_0", 3, 38, 38), graph.weights(16, 192).reshape(16, 3, 8, 8), strides=[2, 2])
     x = graph.Relu(graph.linear(graph.Flatten(graph.Relu(x)), 4096, 640))
     graph.output("continuous_actions", graph.linear(x, 640, 2))
     return graph.save(tmp_path_factory.mktemp("kernels") / "model.onnx")
@@ -62,6 +62,21 @@ def test_the_layers_for_either_kind_of_processor_agree(is_tuned, tmp_path, monke
     graph.output("continuous_actions", graph.Flatten(x))
     path = graph.save(tmp_path / "model.onnx")
     for rows in (1, 37):
+        assert_agrees(load_model(path), Oracle(path), rows, steps=1)
+
+
+@pytest.mark.parametrize("is_tuned", [True, False])
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 2, 1, 2], [2, 0, 0, 1]], ids=str)
+def test_a_convolution_agrees_in_small_and_large_batches(pads, is_tuned, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "_HAS_TUNED_BLAS", is_tuned)
+    graph = Graph()
+    x = graph.input("obs_0", 3, 17, 22)
+    for filters, channels in ((5, 3), (16, 5)):
+        weight = graph.weights(filters, channels * 12).reshape(filters, channels, 3, 4)
+        x = graph.Relu(graph.Conv(x, weight, graph.weights(filters), pads=pads, strides=[1, 2]))
+    graph.output("continuous_actions", graph.Flatten(x))
+    path = graph.save(tmp_path / "model.onnx")
+    for rows in (1, 3, 64):
         assert_agrees(load_model(path), Oracle(path), rows, steps=1)
 
 

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from scipy import stats
 
-from policy_broker.compiler import lower
+from policy_broker.compiler import compiling
 from policy_broker.compiler.operators import ONNX_OPERATORS
 from policy_broker.inference.interface import ModelRefusedError
 from support.graphs import Graph
@@ -331,7 +331,7 @@ RANDOM_CASES = {
 @pytest.mark.parametrize(("op", "build"), CASES)
 def test_operator_agrees_with_onnx_runtime(op, build, rewriting, tmp_path, monkeypatch):
     if not rewriting:
-        monkeypatch.setattr(lower, "RULES", ())
+        monkeypatch.setattr(compiling, "RULES", ())
     assert_result_agrees(build(), tmp_path / "model.onnx")
 
 

@@ -135,6 +135,25 @@ def test_a_large_batch_runs_in_parts_with_each_row_in_its_place(hybrid):
     np.testing.assert_allclose(decisions.extras["mean"][some], policy.run(batch.take(some)).extras["mean"], atol=1e-5)
 
 
+def test_the_parts_of_a_batch_have_one_size(hybrid, monkeypatch):
+    """Kernels round differently at different sizes, and equal observations must get equal actions."""
+    policy, sizes = bind(hybrid), []
+    program = policy._program
+    monkeypatch.setattr(policy, "_program", lambda noise, batch: sizes.append(len(batch)) or program(noise, batch))
+    assert len(policy.run(hybrid_batch(policy, 2500)).continuous) == 2500
+    assert sizes == [834] * 3
+
+
+@pytest.mark.parametrize("mean", [0.01, 3000])
+def test_the_normalizer_loses_no_digits_to_a_large_mean(mean, load):
+    graph, means, deviations = Graph(), np.float32([mean, -1]), np.float32([0.01, 2])
+    scaled = graph.Div(graph.Sub(graph.input("obs_0", 2), means), deviations)
+    graph.output("continuous_actions", graph.MatMul(graph.Clip(scaled, -5.0, 5.0), np.eye(2, dtype=np.float32)))
+    observations = means + deviations * np.random.default_rng(0).normal(0, 4, (64, 2)).astype(np.float32)
+    actions = bind(load(graph)).run(make_batch([observations])).continuous
+    np.testing.assert_allclose(actions, np.clip((observations - means) / deviations, -5, 5), atol=1e-5)
+
+
 def test_results_are_contiguous_and_belong_to_the_caller(hybrid):
     policy = bind(hybrid, extras=hybrid.facts.extras)
     batch = hybrid_batch(policy, 1)

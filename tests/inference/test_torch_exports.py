@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn.functional import interpolate
 
+from policy_broker.compiler.compiling import compile_model
 from policy_broker.compiler.loading import load_model
-from policy_broker.compiler.lower import lower
 from policy_broker.compiler.model_files import ModelFiles
 from policy_broker.compiler.probing import keeps_rows_apart
 from policy_broker.compiler.reading import OnnxSource
@@ -59,6 +59,7 @@ class Everything(nn.Module):
         return sequence[:, -1], torch.cat([hidden, cell, gated]).transpose(0, 1).flatten(1)
 
 
+@torch.inference_mode(False)
 def test_export_is_served_in_batches(export):
     torch.manual_seed(0)
     module = Everything().eval()
@@ -66,7 +67,7 @@ def test_export_is_served_in_batches(export):
     inputs = {name: torch.rand(3, *shape) for name, shape in zip(names, (*SENSORS, (25,)), strict=True)}
     path = export(module, inputs, ["continuous_actions", "recurrent_out"])
     cpu = torch.device("cpu")
-    assert keeps_rows_apart(lower(OnnxSource(ModelFiles(path)), cpu, batched=True))
+    assert keeps_rows_apart(compile_model(OnnxSource(ModelFiles(path)), cpu, batched=True))
 
     policy, random = bind(load_model(path)), np.random.default_rng(0)
     for rows in (1, 9):

@@ -12,6 +12,8 @@ from policy_broker.compiler.values import VARIES, Value
 _KEEPING_LAYOUT = ("Relu", "LeakyRelu", "Elu", "Tanh", "silu", "MaxPool", "Add")
 # Far from where a product with a weight would leave the range of float32.
 _LEAST_SCALE = 1e-12
+# In deviations. A mean that is further from zero is subtracted first, or the layer would lose digits to it.
+_NEAR = 16
 
 
 def _plain_arithmetic(tracer: Tracer, value: Value) -> Value | None:
@@ -110,15 +112,18 @@ def _linear_layers(tracer: Tracer, value: Value) -> Value | None:
 
 
 def _normalizer(tracer: Tracer, value: Value) -> Value | None:
-    """The division of `clamp((x - mean) / deviation)` moves into the bounds and the next layer's weights."""
+    """The arithmetic of `clamp((x - mean) / deviation)` moves into the bounds and the next layer's weights."""
     match value:
         case Value("linear", (Value("clamp", (Value("divide", (x, scale)) as scaled, low, high)), weight, bias)) if (
             has_one_constant_a_column(scaled)
             and ((scale.tensor > _LEAST_SCALE) & (scale.tensor < 1 / _LEAST_SCALE)).all()
         ):
             columns = scale.tensor.reshape(-1)
-            bounded = tracer.add("clamp_between", x, columns * low.tensor.item(), columns * high.tensor.item())
-            return tracer.add("linear", bounded, weight.tensor / columns, bias)
+            mean, scaled_weight = torch.zeros(1), weight.tensor / columns
+            if x.op == "Sub" and has_one_constant_a_column(x) and (x.inputs[1].tensor.abs() <= columns * _NEAR).all():
+                x, mean = x.inputs[0], x.inputs[1].tensor.reshape(-1)
+            bounded = tracer.add("clamp_between", x, *(mean + columns * bound.tensor.item() for bound in (low, high)))
+            return tracer.add("linear", bounded, scaled_weight, bias.tensor - (scaled_weight * mean).sum(1))
     return None
 
 

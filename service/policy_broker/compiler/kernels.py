@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 from torch.nn import functional
 
 from policy_broker.compiler import onednn
@@ -17,6 +18,7 @@ from policy_broker.compiler.operators import ALL_OPERATORS
 from policy_broker.compiler.operators.entities import packed_attention
 from policy_broker.compiler.operators.windows import Window, convolution_window, convolve
 from policy_broker.compiler.values import VARIES, Value
+from policy_broker_client.spec import Shape
 
 # On Intel's processors with AVX-512, the BLAS behind addmm matches oneDNN and is cheaper to call, for all but the
 # largest layers. It also gives equal rows equal bits at any width above 1.
@@ -36,10 +38,8 @@ _NARROW_LAYER = 32
 # widened with zeros.
 _CACHE_LINE = 16
 _SHORT_VECTOR = 4
-# Up to this many weights, a convolution written out as a matrix beats the cost of a call to oneDNN.
-_SMALL_MATRIX = 2**14
-_SMALL_IMAGE = 2**10
-_LARGE_POOLED_IMAGE = 64
+# While a convolution's patches fit the cache, copying them out costs less than a call to oneDNN.
+_PATCH_FLOATS = 2**17
 _SMALL_WINDOWS = (2, 3)
 # Torch runs these 32 elements at a time, and any that are left over through other code, which rounds differently.
 _WITH_SCALAR_TAIL = ("Celu", "Elu", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus", "silu")
@@ -48,9 +48,7 @@ _VECTOR_STEP = 32
 
 def prepared_kernel(value: Value, device: torch.device) -> Callable[..., Tensor] | None:
     """A function of the value's inputs that are not constant, for the layers that have one."""
-    if device.type != "cpu" or value.dtype != torch.float32:
-        return None
-    if not value.inputs or value.inputs[0].is_constant:
+    if device.type != "cpu" or value.dtype != torch.float32 or not value.inputs or value.inputs[0].is_constant:
         return None
     if VARIES in value.inputs[0].shape[1:] or 0 in value.inputs[0].shape + value.shape:
         return None
@@ -63,12 +61,8 @@ def prepared_kernel(value: Value, device: torch.device) -> Callable[..., Tensor]
             return packed_attention(project, mix, value.shape[1], **attributes)
         case Value("Conv", (x, *parameters)) if x.rank == 4 and all(source.is_constant for source in parameters):
             return _convolution(value)
-        case Value("MaxPool", (x,)) if x.rank == 4 and math.prod(x.shape[2:]) >= _LARGE_POOLED_IMAGE:
+        case Value("MaxPool", (x,)) if x.rank == 4:
             return _max_pool(value)
-        case Value("LayerNormalization", (x,), {"epsilon": epsilon}):
-            # Torch's kernel is quicker with a scale and a bias than without.
-            shape, ones, zeros = x.shape[-1:], torch.ones(x.shape[-1]), torch.zeros(x.shape[-1])
-            return lambda x: torch.layer_norm(x, shape, ones, zeros, epsilon)
         case Value(op, (x,), attributes) if op in _WITH_SCALAR_TAIL and math.prod(x.shape[1:]) % _VECTOR_STEP:
             kernel = _in_whole_vectors(partial(ALL_OPERATORS[op].run, **attributes))
             return (lambda x: kernel(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)) if x.rank == 4 else kernel
@@ -104,33 +98,43 @@ def _linear(weight: Tensor, bias: Tensor) -> Kernel:
 
 
 def _blas(columns: Tensor, bias: Tensor) -> Kernel:
-    addmm = torch.addmm
-    return lambda x: addmm(bias, x, columns)
+    return lambda x: torch.addmm(bias, x, columns)
 
 
 def _convolution(value: Value) -> Kernel | None:
-    x, weight, *bias = (source.tensor.contiguous() for source in value.inputs)
-    image, result = x.shape[1:], value.shape[1:]
-    if math.prod(image) * math.prod(result) <= _SMALL_MATRIX and math.prod(image) <= _SMALL_IMAGE:
-        return _convolution_as_matrix(value, weight, bias[0] if bias else torch.zeros(len(weight)))
-    window = convolution_window(x, weight, **value.attributes)
-    if window.before != window.after or value.attributes.get("group", 1) != 1:
+    x, weight, *biases = (source.tensor.contiguous() for source in value.inputs)
+    bias, attributes = biases[0] if biases else torch.zeros(len(weight)), value.attributes
+    window = convolution_window(x, weight, **attributes)
+    if attributes.get("group", 1) != 1 or max(window.dilations) > 1:
         return None
-    offsets, attributes = bias[0] if bias else None, value.attributes
-    return onednn.convolution(weight, offsets, window, image, lambda x: convolve(x, weight, offsets, **attributes))
+    large: Kernel = partial(convolve, weight=weight, bias=bias, **attributes)
+    if window.before == window.after:
+        large = onednn.convolution(weight, bias, window, x.shape[1:], large)
+    small = _convolution_of_patches(weight, bias, window, value.inputs[0].shape[2:], value.shape[2:])
+    floats = _PATCH_FLOATS if _HAS_TUNED_BLAS else min(_PATCH_FLOATS, _ONEDNN_MULTIPLICATIONS // len(weight))
+    most_rows = floats // (weight[0].numel() * math.prod(value.shape[2:]))
+    return lambda x: small(x) if x.shape[0] <= most_rows else large(x)
 
 
-def _convolution_as_matrix(value: Value, weight: Tensor, bias: Tensor) -> Kernel:
-    (channels, height, width), (filters, rows, columns) = value.inputs[0].shape[1:], value.shape[1:]
-    size = channels * height * width
-    impulses = torch.eye(size).view(size, height, width, channels).permute(0, 3, 1, 2)
-    responses = convolve(impulses, weight, **value.attributes).permute(0, 2, 3, 1).reshape(size, -1)
-    layer = _linear(responses.t(), bias.repeat(rows * columns))
-    channels_last = (1, columns * filters, filters)
+def _convolution_of_patches(weight: Tensor, bias: Tensor, window: Window, image: Shape, places: Shape) -> Kernel:
+    """One product, with a row for each place of the window. NumPy copies the patches faster than Torch."""
+    layer = _linear(weight.permute(0, 2, 3, 1).flatten(1), bias)
+    filters, channels, height, width = weight.shape
+    padded = tuple(map(sum, zip(window.before, image, window.after, strict=True)))
+    inside = (slice(None), *(slice(start, start + size) for start, size in zip(window.before, image, strict=True)))
+    pixel = channels * weight.element_size()
+    line, (down, across) = padded[1] * pixel, window.strides
+    # Each line of a patch is copied as one element.
+    patch_line, strides = np.dtype((np.void, width * pixel)), (padded[0] * line, down * line, across * pixel, line)
 
     def run(x: Tensor) -> Tensor:
-        flat = layer(x.permute(0, 2, 3, 1).reshape(-1, size))
-        return flat.as_strided((flat.shape[0], filters, rows, columns), (flat.stride(0), *channels_last))
+        pixels, count = x.numpy().transpose(0, 2, 3, 1), x.shape[0]
+        if padded != image:
+            pixels, unpadded = np.zeros((count, *padded, channels), np.float32), pixels
+            pixels[inside] = unpadded
+        patches = np.ndarray((count, *places, height), patch_line, np.ascontiguousarray(pixels), 0, strides).copy()
+        rows = np.ndarray((count * places[0] * places[1], height * width * channels), np.float32, patches)
+        return from_numpy(layer(from_numpy(rows)).numpy().reshape(count, *places, filters).transpose(0, 3, 1, 2))
 
     return run
 

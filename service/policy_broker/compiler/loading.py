@@ -1,4 +1,4 @@
-"""From a file to a model that has been lowered, probed and warmed up."""
+"""From a file to a model that has been compiled, probed and warmed up."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from policy_broker.compiler.archive import ArchiveSource
-from policy_broker.compiler.lower import lower
+from policy_broker.compiler.compiling import compile_model
 from policy_broker.compiler.model_files import ModelFiles
 from policy_broker.compiler.probing import keeps_rows_apart, warm_up
 from policy_broker.compiler.reading import OnnxSource
@@ -15,7 +15,8 @@ from policy_broker.compiler.source import Source
 from policy_broker.inference.contract import Contract
 from policy_broker.inference.failures import check_device
 from policy_broker.inference.interface import Model, ModelRefusedError
-from policy_broker.inference.model import LoweredModel
+from policy_broker.inference.model import CompiledModel
+from policy_broker.inference.policy import prepare_thread
 from policy_broker_client.errors import UserError
 from policy_broker_client.logs import printable
 
@@ -62,13 +63,12 @@ def prepare_torch(device: str) -> str:
 def load_model(model: Path | ModelFiles, *, device: str = "cpu", allow_pt2: bool = False) -> Model:
     """Raises ModelRefusedError whatever the file holds, or DeviceLostError. Pass ModelFiles to learn what was read."""
     files = model if isinstance(model, ModelFiles) else ModelFiles(model)
-    # Applies Torch's thread count to the calling thread.
-    torch.get_num_threads()
+    prepare_thread()
     target = torch.device(device)
     try:
-        contract = _lower(_open(files, allow_pt2), target)
+        contract = _compile(_open(files, allow_pt2), target)
         warm_up(contract)
-        return LoweredModel(contract)
+        return CompiledModel(contract)
     except ModelRefusedError as error:
         refusal, reason = type(error), str(error)
     except Exception as error:
@@ -89,10 +89,10 @@ def _open(files: ModelFiles, allow_pt2: bool) -> Source:
     return ArchiveSource(files) if suffix == ".pt2" else OnnxSource(files)
 
 
-def _lower(source: Source, device: torch.device) -> Contract:
+def _compile(source: Source, device: torch.device) -> Contract:
     # What is wrong with a graph that fails in a batch shows again, and more plainly, with one agent.
     with suppress(ModelRefusedError):
-        contract = lower(source, device, batched=True)
+        contract = compile_model(source, device, batched=True)
         if keeps_rows_apart(contract):
             return contract
-    return lower(source, device, batched=False)
+    return compile_model(source, device, batched=False)

@@ -39,7 +39,7 @@ def linear(weight: Tensor, bias: Tensor, plain: Kernel) -> Kernel:
     return _with_fallback(prepare, plain, weight.shape[1:])
 
 
-def convolution(weight: Tensor, bias: Tensor | None, window: Window, image: tuple[int, ...], plain: Kernel) -> Kernel:
+def convolution(weight: Tensor, bias: Tensor, window: Window, image: tuple[int, ...], plain: Kernel) -> Kernel:
     def prepare() -> Kernel:
         sliding = (list(window.before), list(window.strides), list(window.dilations), 1)
         packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *sliding, [_TYPICAL_BATCH, *image])

@@ -1,4 +1,4 @@
-"""Trial runs of a lowered model, before any caller meets it."""
+"""Trial runs of a compiled model, before any caller meets it."""
 
 import numpy as np
 

@@ -25,9 +25,6 @@ _ALLOCATING = {
     *(op for op, operator in ALL_OPERATORS.items() if operator.in_place),
     *("Concat", "Conv", "LayerNormalization", "MatMul", "entity_attention", "linear", "softmax", "sum"),
 }
-# Inference mode spares each call some bookkeeping, on the calling thread alone.
-# In a short program, entering it costs more than that.
-_FEW_STEPS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +54,7 @@ class Plan:
     def compile(self, outputs: Sequence[str]) -> Program:
         results = [self._outputs.get(name, "None") for name in outputs]
         reads = Counter(results)
-        namespace: dict[str, Any] = {"__builtins__": {}, "inference_mode": torch.inference_mode, **self._constants}
+        namespace: dict[str, Any] = {"__builtins__": {}, **self._constants}
         lines = [f"return ({', '.join(results)},)"]
         steps = []
         for step in reversed(self._steps):
@@ -71,8 +68,7 @@ class Plan:
         for step in steps:
             is_sole_reader = step.in_place and reads[step.arguments[0]] == 1
             namespace[f"run_{step.result}"] = step.in_place if is_sole_reader else step.kernel
-        head = "def program(noise, batch):" + ("\n with inference_mode():" if len(steps) > _FEW_STEPS else "")
-        exec("\n  ".join([head, *reversed(lines)]), namespace)
+        exec("\n  ".join(["def program(noise, batch):", *reversed(lines)]), namespace)
         # Left in its own globals, the function would keep the weights alive until a garbage collection.
         program: Program = namespace.pop("program")
         return program
@@ -98,11 +94,8 @@ class Plan:
     def _add_value(self, value: Value) -> str:
         if value.op == "feed":
             on_cpu = self._add_step(_reader(value), "batch")
-            return (
-                on_cpu
-                if self._device.type == "cpu"
-                else self._add_step(partial(Tensor.to, device=self._device), on_cpu)
-            )
+            move = partial(Tensor.to, device=self._device)
+            return on_cpu if self._device.type == "cpu" else self._add_step(move, on_cpu)
         if kernel := prepared_kernel(value, self._device):
             return self._add_step(kernel, *(self._argument(x) for x in value.inputs if not x.is_constant))
         operator = ALL_OPERATORS[value.op]

@@ -1,4 +1,4 @@
-"""What the lowering needs of a model file, whatever its format."""
+"""What the compiler needs of a model file, whatever its format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What the lowering hands over: how to make a model's programs, and what their results mean."""
+"""What the compiler hands over: how to make a model's programs, and what their results mean."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

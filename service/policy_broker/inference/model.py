@@ -1,4 +1,4 @@
-"""A lowered model, and the policies that have been bound from it."""
+"""A compiled model, and the policies that have been bound from it."""
 
 from collections.abc import Hashable
 
@@ -14,7 +14,7 @@ from policy_broker_client.spec import BehaviorSpec
 _MOST_REMEMBERED = 256
 
 
-class LoweredModel:
+class CompiledModel:
     def __init__(self, contract: Contract) -> None:
         self.facts = contract.facts
         self._contract = contract

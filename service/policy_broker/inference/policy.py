@@ -1,9 +1,9 @@
 """Runs a program for one kind of caller, chooses the discrete actions, and keeps each row's faults to that row."""
 
 import math
+import threading
 from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,16 @@ from policy_broker_client import tensor_names as names
 from policy_broker_client.spec import ActionSpec
 
 _ALWAYS = (Result.CONTINUOUS, Result.SCORES, Result.INDICES, Result.MEMORY)
+_thread = threading.local()
+
+
+def prepare_thread() -> None:
+    """Leaves the calling thread in inference mode for good, since entering it for each run costs all that it saves."""
+    if not hasattr(_thread, "mode"):
+        # Applies Torch's thread count to this thread. Without it, oneDNN starts a team for each thread that calls it.
+        torch.get_num_threads()
+        _thread.mode = torch.inference_mode()
+        _thread.mode.__enter__()
 
 
 class ProgramPolicy:
@@ -51,8 +61,7 @@ class ProgramPolicy:
         self._program = contract.compile([*_ALWAYS, *further])
 
     def run(self, batch: Batch) -> Decisions:
-        # Applies Torch's thread count to the calling thread. Without it, oneDNN starts a team for each gRPC thread.
-        torch.get_num_threads()
+        prepare_thread()
         if self._arrangement is not None:
             batch = self._arrangement.apply(batch)
         inputs = (
@@ -72,10 +81,11 @@ class ProgramPolicy:
         try:
             if rows <= self._most_rows:
                 return self._decide(batch)
-            # Parts of one size use the same kernels, so equal observations get equal actions.
-            count = math.ceil(rows / self._most_rows)
-            bounds = [rows * index // count for index in range(count + 1)]
-            return _joined([self._decide(batch.take(slice(start, stop))) for start, stop in pairwise(bounds)])
+            # Kernels round differently at different sizes, so the last part overlaps another to be of the same size.
+            size = math.ceil(rows / math.ceil(rows / self._most_rows))
+            starts = range(0, rows - size, size)
+            parts = [self._decide(batch.take(slice(start, start + size))) for start in (*starts, rows - size)]
+            return _joined([*parts[:-1], parts[-1].take(slice(len(parts) * size - rows, None))])
         except PROGRAM_ERRORS:
             check_device(self._contract.device)
         return self._retry(batch)

@@ -1,4 +1,4 @@
-"""The lowering from end to end."""
+"""The compiler from end to end."""
 
 import math
 
@@ -25,7 +25,7 @@ _MOST_ROWS = 1024
 _FEWEST_ROWS = 16
 
 
-def lower(source: Source, device: torch.device, *, batched: bool) -> Contract:
+def compile_model(source: Source, device: torch.device, *, batched: bool) -> Contract:
     """With `batched` false, the result holds for one agent at a time, and its policies run that way."""
     tracer = Tracer(_BATCH_SIZES if batched else (1,), RULES)
     feeds = make_feeds(tracer, source.inputs)
@@ -70,7 +70,5 @@ def _is_one_draw_for_all(value: Value) -> bool:
 
 def _most_rows(outputs: list[Value], device: torch.device) -> int:
     computed = [value for value in in_order(outputs) if value.dependence is Dependence.DATA and value.dtype]
-    widest = max((value.tensor.numel() // _BATCH_SIZES[0] for value in computed), default=1)
-    return (
-        _MOST_ROWS if device.type != "cpu" else min(_MOST_ROWS, max(_FEWEST_ROWS, _ELEMENTS_A_PART // max(1, widest)))
-    )
+    widest = max([1, *(value.tensor.numel() // _BATCH_SIZES[0] for value in computed)])
+    return min(_MOST_ROWS, max(_FEWEST_ROWS, _ELEMENTS_A_PART // widest)) if device.type == "cpu" else _MOST_ROWS
