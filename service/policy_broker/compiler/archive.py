@@ -75,7 +75,7 @@ def _import_without_temporary_folder() -> None:
     except FileNotFoundError:
         tempfile.tempdir = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", torch.__path__[0])
         try:
-            importlib.import_module("torch._dynamo")
+            importlib.import_module("torch.export._trace")
         finally:
             tempfile.tempdir = None
 
