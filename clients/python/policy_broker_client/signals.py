@@ -2,13 +2,12 @@
 
 import os
 import signal
+import socket
 import sys
-import time
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
@@ -25,27 +24,28 @@ def quiet_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGINT, _exit_now)
 
 
-def catch_stop_signals() -> Callable[[], None]:
+def catch_stop_signals() -> Callable[[], object]:
     """For a server. Returns the wait for SIGTERM or Ctrl-C; a second one ends the process.
 
     SIGHUP is ignored, also by child processes, so that a closed terminal does not close the games.
     """
-    caught = []
+    # A thread reads the signals, since a handler cannot run while the main thread is in a sleep that it has just begun.
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    caught = threading.Event()
 
-    def note(number: int, frame: object) -> None:
-        caught.append(number)
-        for each in _STOP_SIGNALS:
-            signal.signal(each, _exit_now)
+    def watch() -> None:
+        reader.recv(1)
+        caught.set()
+        _exit_now(reader.recv(1)[0], None)
 
-    def wait() -> None:
-        while not caught:  # on Windows, no signal interrupts a wait on a lock
-            time.sleep(0.1)
-
-    for each in _STOP_SIGNALS:
-        signal.signal(each, note)
+    signal.set_wakeup_fd(writer.detach())
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, lambda *_: None)
+    threading.Thread(target=watch, name="signals", daemon=True).start()
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    return wait
+    return caught.wait
 
 
 def _exit_now(number: int, frame: object) -> None:
