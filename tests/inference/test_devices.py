@@ -35,7 +35,6 @@ class MetaDevice(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@torch.inference_mode(False)
 def archive(path, function):
     class Policy(torch.nn.Module):
         def __init__(self):

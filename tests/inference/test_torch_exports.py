@@ -59,7 +59,6 @@ class Everything(nn.Module):
         return sequence[:, -1], torch.cat([hidden, cell, gated]).transpose(0, 1).flatten(1)
 
 
-@torch.inference_mode(False)
 def test_export_is_served_in_batches(export):
     torch.manual_seed(0)
     module = Everything().eval()

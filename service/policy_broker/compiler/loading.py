@@ -16,7 +16,6 @@ from policy_broker.inference.contract import Contract
 from policy_broker.inference.failures import check_device
 from policy_broker.inference.interface import Model, ModelRefusedError
 from policy_broker.inference.model import CompiledModel
-from policy_broker.inference.policy import prepare_thread
 from policy_broker_client.errors import UserError
 from policy_broker_client.logs import printable
 
@@ -63,7 +62,7 @@ def prepare_torch(device: str) -> str:
 def load_model(model: Path | ModelFiles, *, device: str = "cpu", allow_pt2: bool = False) -> Model:
     """Raises ModelRefusedError whatever the file holds, or DeviceLostError. Pass ModelFiles to learn what was read."""
     files = model if isinstance(model, ModelFiles) else ModelFiles(model)
-    prepare_thread()
+    torch.get_num_threads()  # applies Torch's thread count to the calling thread
     target = torch.device(device)
     try:
         contract = _compile(_open(files, allow_pt2), target)

@@ -24,12 +24,11 @@ _thread = threading.local()
 
 
 def prepare_thread() -> None:
-    """Leaves the calling thread in inference mode for good, since entering it for each run costs all that it saves."""
-    if not hasattr(_thread, "mode"):
-        # Applies Torch's thread count to this thread. Without it, oneDNN starts a team for each thread that calls it.
-        torch.get_num_threads()
-        _thread.mode = torch.inference_mode()
-        _thread.mode.__enter__()
+    """For a thread that only serves. It stays in inference mode: entering that for each run costs all it saves."""
+    # Applies Torch's thread count to this thread. Without it, oneDNN starts a team for each thread that calls it.
+    torch.get_num_threads()
+    _thread.mode = torch.inference_mode()
+    _thread.mode.__enter__()
 
 
 class ProgramPolicy:
@@ -61,7 +60,6 @@ class ProgramPolicy:
         self._program = contract.compile([*_ALWAYS, *further])
 
     def run(self, batch: Batch) -> Decisions:
-        prepare_thread()
         if self._arrangement is not None:
             batch = self._arrangement.apply(batch)
         inputs = (

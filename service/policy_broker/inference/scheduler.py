@@ -78,7 +78,9 @@ class Helpers:
     def __init__(self, cores: int, wake: Callable[[], None]) -> None:
         self.cores = cores
         self.wake = wake
-        self.pool = ThreadPoolExecutor(_MOST_HELPERS, "helper")
+        # Runs first on each new helper. It can be set later, once Torch has been imported.
+        self.prepare_thread: Callable[[], None] = lambda: None
+        self.pool = ThreadPoolExecutor(_MOST_HELPERS, "helper", initializer=lambda: self.prepare_thread())
         self._last_queue = 0
         self._last_caller = ""
         self._shared_until = 0.0

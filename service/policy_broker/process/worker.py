@@ -80,6 +80,7 @@ class Worker:
         """The snapshots pass the last good models from one worker to its replacement."""
         # Torch takes a second to import, and the port must be open before that.
         from policy_broker.compiler.loading import load_model, prepare_torch
+        from policy_broker.inference.policy import prepare_thread
 
         settings = self._settings
         loader = partial(load_model, device=settings.device, allow_pt2=settings.allow_pt2)
@@ -92,7 +93,7 @@ class Worker:
         catalog.on_snapshot = on_snapshot
         self._broker.load_models(loader, settle=False)
         self._broker.conversations.torch_version = torch_version
-        self._server.release()
+        self._server.open(prepare_thread)
         self.set_readiness(catalog.not_ready_reason())
         self._repeat("models", MODEL_POLL_SECONDS, partial(self._broker.load_models, loader))
         self._repeat("players", SWEEP_SECONDS, partial(self._sweep, ConnectionScanner()), SWEEP_SHARE)

@@ -15,7 +15,7 @@ from policy_broker.protocol.decoding import Observed
 from policy_broker.sessions.agents import Agent
 from policy_broker.sessions.routing import ModelBinding
 from policy_broker_client.spec import ActionSpec
-from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord, Columns
+from policy_broker_client.stubs.communicator_objects.views_pb2 import AgentRecord
 
 
 class ModelRun(Job):
@@ -36,11 +36,10 @@ class BehaviorStep:
     __slots__ = (
         "actions",
         "agents",
-        "columns",
         "continuous",
         "discrete",
         "idle",
-        "index",
+        "is_plain",
         "live",
         "observed",
         "records",
@@ -55,18 +54,15 @@ class BehaviorStep:
     # None for a reconnected player that no model has fitted yet. The two arrays then have no columns.
     actions: ActionSpec | None
 
-    def __init__(self, records: list[AgentRecord], columns: Sequence[Columns.Behavior] | None, index: int) -> None:
-        """`columns` are those of the whole request, if it was read that way, and `index` is this behavior's."""
-        self.records, self.columns, self.index = records, columns, index
+    def __init__(self, records: list[AgentRecord], is_plain: bool) -> None:
+        self.records = records
+        # True only if no record ends an episode or is in a group, so that those fields need not be read.
+        self.is_plain = is_plain
         # By action index.
         self.agents: list[Agent] = []
         self.runs: list[ModelRun] = []
         # The action indices that get the idle action.
         self.idle: frozenset[int] = frozenset()
-
-    def is_plain(self) -> bool:
-        """True only if no record ends an episode or tells of a group. It reads none of them."""
-        return self.columns is not None and not self.columns[self.index].agents.records.HasField("end_or_group")
 
     def masks(self, action_indices: Sequence[int]) -> list[bytes]:
         if len(action_indices) == len(self.records):

@@ -55,7 +55,7 @@ class PendingStep(PendingCall):
         runs: list[Job] = []
         try:
             for session, step, _ in parts:
-                step.live, step.agents = session.agents.follow(step.records, player.steps)
+                step.live, step.agents = session.agents.follow(step.records, player.steps, step.is_plain)
             if self.decoding and self.decoding.error:
                 raise self.decoding.error
             for session, step, _ in () if player.is_shared else parts:
@@ -167,13 +167,17 @@ class ExchangeHandler:
                 if key in parts:
                     raise MalformedRequestError(f"the behavior {key!r} is listed twice in one step")
                 session = sessions.get(key) or self._conversations.open_session(player, key)
-                own_columns = None
+                own_columns, is_plain = None, False
                 if session.decoder.uniform_layout:
                     columns = columns or Columns.FromString(request).output.step.behaviors
-                    own_columns = columns[index].agents.records.observations
+                    merged = columns[index].agents.records
+                    own_columns, is_plain = merged.observations, not merged.HasField("end_or_group")
                 reply_bytes += session.reply_size(count)
-                own = BehaviorStep(records, columns, index)
-                parts[key] = session, own, session.decoder.prepare(records, own_columns, load)
+                parts[key] = (
+                    session,
+                    BehaviorStep(records, is_plain),
+                    session.decoder.prepare(records, own_columns, load),
+                )
             if reply_bytes > limits.MAX_REPLY_BYTES:  # so far, records that are done were counted too
                 sizes = [s.reply_size(sum(not record.done for record in own.records)) for s, own, _ in parts.values()]
                 enforce("bytes of actions in a reply", sum(sizes), limits.MAX_REPLY_BYTES)

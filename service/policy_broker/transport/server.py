@@ -45,7 +45,7 @@ _REFUSALS: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
 
 
 class GrpcServer:
-    """Listens from the start, and holds every call until `release`. Unity can wait, but quits on any failure."""
+    """Listens from the start, and holds every call until `open`. Unity can wait, but quits on any failure."""
 
     def __init__(self, broker: Broker, hosts: list[str], port: int) -> None:
         settings = broker.settings
@@ -67,9 +67,11 @@ class GrpcServer:
         bind(server, hosts, port, server_credentials(settings))
         self.loop.start(self._tick)
 
-    def release(self) -> None:
-        self._holds = None
-        self.loop.wake()
+    def open(self, prepare_thread: Callable[[], None]) -> None:
+        """`prepare_thread` runs once on each thread that will run models."""
+        self._helpers.prepare_thread = prepare_thread
+        self.loop.submit(prepare_thread).result()
+        self._release()
 
     def set_healthy(self, healthy: bool) -> None:
         status = health_pb2.HealthCheckResponse.SERVING if healthy else health_pb2.HealthCheckResponse.NOT_SERVING
@@ -86,10 +88,14 @@ class GrpcServer:
 
         def release_after_goaway() -> None:
             sleep(_GOAWAY_SECONDS)
-            self.release()
+            self._release()
 
         self.loop.stop(_FINISH_SECONDS, release_after_goaway)
         self._helpers.pool.shutdown()
+
+    def _release(self) -> None:
+        self._holds = None
+        self.loop.wake()
 
     def _catch(self, is_wanted: Callable[[Player], bool]) -> None:
         """Holds the calls of these players, and returns once each is in one or has stayed silent for too long."""
