@@ -6,7 +6,6 @@ from typing import Any
 from policy_broker.config.settings import Settings
 from policy_broker.repository.catalog import Catalog
 from policy_broker.repository.entry import Loader
-from policy_broker.repository.environment_parameters import EnvironmentParameters
 from policy_broker.sessions.behavior_step import Recorder
 from policy_broker.sessions.conversation import Conversations
 from policy_broker.sessions.pending_step import ExchangeHandler
@@ -25,14 +24,10 @@ class Broker:
         self.catalog = Catalog(settings, metrics)
         self.registry = PlayerRegistry(settings.max_players, metrics)
         self._recorder = recorder
-        self._parameters = EnvironmentParameters(settings)
-        self.conversations = Conversations(
-            self.registry, self.catalog, self._parameters, self.analytics, recorder, worker
-        )
+        self.conversations = Conversations(self.registry, self.catalog, self.analytics, recorder, worker)
         self.exchange = ExchangeHandler(self.conversations, metrics)
 
     def load_models(self, loader: Loader, *, settle: bool = True) -> None:
-        self._parameters.refresh()
         self.catalog.refresh(loader, settle=settle)
         self.metrics.forget_retired_models(self.catalog.models_in_use())
 
@@ -49,7 +44,7 @@ class Broker:
         self.metrics.refused_models.set(len(self.catalog.failures()))
 
     def status(self) -> dict[str, Any]:
-        parameters = self._parameters.status()
+        parameters = self.catalog.parameters.status()
         return {
             "version": __version__,
             "access": self.settings.access,

@@ -43,7 +43,9 @@ def write_run(folder, configuration=LESSONS, status='{"grip": {"lesson_num": 1}}
 
 
 def read(**settings):
-    return EnvironmentParameters(Settings(**settings))
+    parameters = EnvironmentParameters(Settings(**settings))
+    parameters.refresh()
+    return parameters
 
 
 def problems(parameters):
@@ -119,6 +121,7 @@ def test_the_settings_override_the_run_name_by_name(tmp_path, monkeypatch, secti
     write_run(tmp_path / "run")
     (tmp_path / "broker.yaml").write_text(f"models: run\nenvironment_parameters: {section}")
     parameters = EnvironmentParameters(load_settings({}, tmp_path / "broker.yaml"))
+    parameters.refresh()
     assert parameters.values() == expected
 
 

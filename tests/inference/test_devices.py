@@ -88,6 +88,7 @@ ARCHIVE_LOOKUPS = {
 
 
 @pytest.mark.parametrize("name", ARCHIVE_LOOKUPS)
+@torch.enable_grad()  # an error inside no_grad leaves gradients off
 def test_an_archives_index_is_checked_before_the_lookup(name, tmp_path):
     assert_checked_first(load_model(archive(tmp_path / "model.pt2", ARCHIVE_LOOKUPS[name]), allow_pt2=True))
 

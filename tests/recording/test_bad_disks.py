@@ -88,7 +88,7 @@ def test_a_nearly_full_disk_is_one_problem_until_the_drops_stop(core, folder, ga
             assert not resumed()
     now += 60  # with no game playing, nothing shows that there is room again
     assert not resumed()
-    (problem,) = core.recorder.problems()
+    (problem,) = core.broker.status()["problems"]
     lost = int(core.dropped("write_failed"))
     assert re.search(rf"dropped {lost} records \(\d\d%.*{os.strerror(errno.ENOSPC)}.*Free some space", problem)
     assert folder.name + os.sep not in problem

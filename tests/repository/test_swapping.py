@@ -200,6 +200,19 @@ def test_a_file_in_another_format_is_explained_to_its_behavior(served):
     assert list(core.broker.catalog.behaviors()) == ["Memory"]
 
 
+def test_episodes_leave_a_withdrawn_mixture_at_once(served, tmp_path):
+    write_memory(served / "Memory.onnx")
+    write_memory(tmp_path / "whole.onnx", seed=1)
+    core = Core(served)
+    player = core.join(MEMORY, ACTIONS[MEMORY])
+    player.decide(record(0, A))
+    current_model(core)().withdrawn = True
+    publish(tmp_path / "whole.onnx", served / "Memory.onnx")
+    core.notice_files()
+    assert_same(player.decide(record(0, B)), episode(tmp_path / "whole.onnx", B))
+    assert core.metric("memory_resets_total", reason="model_changed") == 1
+
+
 def test_a_hundred_swaps_under_sixteen_busy_recurrent_players(served, tmp_path):
     files = [tmp_path / f"{seed}.onnx" for seed in range(101)]
     for seed, path in enumerate(files):

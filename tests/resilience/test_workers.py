@@ -133,12 +133,13 @@ def test_dead_workers_are_replaced_while_relayed_players_play_on(broker):
     assert broker.metric("worker_restarts_total") == restarts + 2
 
 
-def test_a_new_worker_serves_the_last_good_models(tmp_path):
+def test_a_new_worker_serves_the_last_good_models_with_their_parameters(tmp_path):
     cut, deleted = tmp_path / "cut", tmp_path / "deleted"
     for seed, folder in enumerate((cut, deleted)):
         folder.mkdir()
         write_ball(folder / "Ball.onnx", seed)
     onnx.save(onnx.load(deleted / "Ball.onnx"), deleted / "Ball.onnx", save_as_external_data=True, size_threshold=0)
+    (deleted / "configuration.yaml").write_text("behaviors: {Ball: {}}\nenvironment_parameters: {grip: 0.25}")
     config = {"deterministic": True, "behaviors": {"Ball": {"teams": {0: str(cut), 1: str(deleted)}}}}
     with RunningBroker("--workers", 2, config=config) as broker:
         first = model_names(broker)
@@ -155,6 +156,7 @@ def test_a_new_worker_serves_the_last_good_models(tmp_path):
         for team, actions in enumerate(expected):
             with connect(broker, {f"Ball?team={team}": ACTIONS[BALL]}) as player:
                 assert_same(decide(player, f"Ball?team={team}", record(0, point(0))), actions)
+                assert player.environment_parameters == {"grip": 0.25}
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -55,6 +55,16 @@ def test_a_mended_problem_shows_its_age(tmp_path, clock):
     assert idle_notes(core) == ["40 s ago: player 1"]
 
 
+def test_it_says_why_no_model_is_ready_and_then_why_a_file_was_chosen(tmp_path):
+    core, console = Core(tmp_path), Console(file=io.StringIO())
+    reason = core.broker.catalog.not_ready_reason()
+    show_status(core.broker.status() | {"ready": False, "not_ready_reason": reason}, console)
+    assert "Not ready: no model is loaded" in console.file.getvalue()
+    for step in (2000, 1000):
+        write_ball(tmp_path / f"Ball-{step}.onnx", step)
+    assert re.search(r"Ball gets Ball-2000\.onnx: .*highest step", shown(Core(tmp_path)))
+
+
 def test_a_problem_outlives_its_player_for_a_while(tmp_path, clock):
     core = Core(tmp_path)
     core.broker.registry.leave(idle_player(core).peer, "goodbye")

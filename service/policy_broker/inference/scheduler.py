@@ -1,7 +1,7 @@
 """Runs jobs in batches, with no timer: a batch is whatever is queued when its turn comes.
 
-Quick batches run at once, on the caller's thread. Those that would hold up other players go to helper threads, where
-Torch and the PNG decoder release the GIL. Sizes count floats.
+Quick batches run at once, on the caller's thread. Those that would hold up other players go to helper threads, which
+spend most of their time outside the GIL or hand it over often. Sizes count floats.
 """
 
 import math
@@ -181,10 +181,10 @@ class DecodingScheduler(Scheduler):
             del self.decoded_floats[job.queue]
 
     def _may_start(self, queue: WorkQueue) -> bool:
+        if queue.running:  # the PNG decoder keeps the GIL, so a second thread would only get in the models' way
+            return False
         held = self.decoded_floats
-        return (
-            super()._may_start(queue) and held.get(queue, 0) < MAX_DECODED_IN_QUEUE and sum(held.values()) < MAX_DECODED
-        )
+        return held.get(queue, 0) < MAX_DECODED_IN_QUEUE and sum(held.values()) < MAX_DECODED
 
     def _take(self, queue: WorkQueue) -> tuple[list[Job], int]:
         jobs, size = super()._take(queue)

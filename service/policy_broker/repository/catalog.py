@@ -1,4 +1,4 @@
-"""Which models serve each behavior and team, kept up to date with the files."""
+"""Which models serve each behavior and team, and in which world, kept up to date with the files."""
 
 import pickle
 from collections.abc import Callable, Iterable, Mapping
@@ -10,6 +10,7 @@ from policy_broker.config.settings import Settings, behavior_of
 from policy_broker.repository.diagnostics import Diagnostics
 from policy_broker.repository.discovery import ANY_BEHAVIOR, Scanner, names_to_try
 from policy_broker.repository.entry import Loader, ModelEntry, Origin
+from policy_broker.repository.environment_parameters import EnvironmentParameters
 from policy_broker.repository.loaded import LoadedModel
 from policy_broker.repository.model_sources import ModelSources
 from policy_broker.repository.ranking import Ranking
@@ -30,6 +31,7 @@ class Catalog:
         # If set, it is told of each change: a key, and the snapshot that replaces the last one with that key.
         self.on_snapshot: Callable[[str, bytes], None] | None = None
         self.settings = settings
+        self.parameters = EnvironmentParameters(settings)
         self._metrics = metrics
         self._sources = ModelSources(settings)
         self._diagnostics = Diagnostics(self._sources)
@@ -39,7 +41,9 @@ class Catalog:
     def restore(self, snapshots: Iterable[bytes], loader: Loader) -> None:
         """Loads the models that another worker of this broker served, even if their files are now broken or gone."""
         for key, state in map(pickle.loads, snapshots):
-            if isinstance(state, Ranking):
+            if key is None:
+                self.parameters.runs = state
+            elif isinstance(state, Ranking):
                 self._entry_at(key).ranking = state
             else:
                 files, origin, was_asked = state
@@ -48,6 +52,8 @@ class Catalog:
                 self._entry_at(key).restore(files, origin, loader)
 
     def refresh(self, loader: Loader, *, settle: bool = True) -> None:
+        if self.parameters.refresh():
+            self._send_snapshot("runs", None, self.parameters.runs)
         for source, scanner in self._sources.scanners.items():
             self._refresh_source(source, scanner, loader, settle=settle)
         self._diagnostics.review(self._entry)
@@ -124,6 +130,6 @@ class Catalog:
     def _send_model(self, key: _Key, files: ModelFiles, origin: Origin) -> None:
         self._send_snapshot("model", key, (files, origin, key[1] in self._sources.asked))
 
-    def _send_snapshot(self, kind: str, key: _Key, state: object) -> None:
+    def _send_snapshot(self, kind: str, key: _Key | None, state: object) -> None:
         if self.on_snapshot:
             self.on_snapshot(repr((kind, key)), pickle.dumps((key, state)))

@@ -15,27 +15,29 @@ from policy_broker_client.wire.side_channels import parameter_frame, sampler_fra
 
 
 class EnvironmentParameters:
-    """Files are read at first and in `refresh`, which one thread calls. Any thread may use the other methods."""
+    """Files are read in `refresh`, which one thread calls. Any thread may use the other methods."""
 
     def __init__(self, settings: Settings) -> None:
         self._overrides = settings.environment_parameters or {}
         paths = [settings.models, *(path for each in settings.behaviors.values() for path in each.paths)]
         self._paths = [] if settings.environment_parameters == {} else [path for path in paths if path]
         # For each path that lies in a run.
-        self._runs: dict[Path, Run] = {}
+        self.runs: dict[Path, Run] = {}
         self._parameters: dict[str, Parameter] = {}
         self._problems: list[str] = []
-        self.refresh()
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Returns whether `runs` has changed."""
+        before = self.runs.copy()
         for path in self._paths:
             with suppress(OSError):
                 path.stat()  # a run that was deleted keeps its parameters, as it keeps its models
                 if (folder := find_run(path)) is None:
-                    self._runs.pop(path, None)
-                elif path not in self._runs or self._runs[path].stamps != run_stamps(folder):
-                    self._runs[path] = read_run(folder)
+                    self.runs.pop(path, None)
+                elif path not in self.runs or self.runs[path].stamps != run_stamps(folder):
+                    self.runs[path] = read_run(folder)
         self._combine()
+        return self.runs != before
 
     def values(self) -> dict[str, Any]:
         """As plain data."""
@@ -57,7 +59,7 @@ class EnvironmentParameters:
         return {"environment_parameters": _listed(self._parameters), "problems": self._problems}
 
     def _combine(self) -> None:
-        runs = {os.path.realpath(run.folder): run for run in self._runs.values()}.values()
+        runs = {os.path.realpath(run.folder): run for run in self.runs.values()}.values()
         problems = [text for run in runs for name, text in run.problems.items() if name not in self._overrides]
         known = [run.parameters for run in runs if run.parameters is not None]
         parameters = {}

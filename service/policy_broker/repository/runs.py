@@ -41,13 +41,6 @@ class Run:
     problems: dict[str | None, str] = field(default_factory=dict)
 
 
-class _TrainerSections(dict[str, Any]):
-    """A run's `behaviors`, whose keys are the trainer's names for them."""
-
-    def get(self, behavior: str, default: Any = None) -> Any:
-        return super().get(behavior) or super().get(trainer_name(behavior), default)
-
-
 def trainer_name(behavior: str) -> str:
     """`mlagents-learn` parses a behavior's name as a URL and keeps the path: `Boss` of `Enemy:Boss`."""
     with suppress(ValueError):
@@ -59,12 +52,10 @@ def trainer_name(behavior: str) -> str:
 def run_options(configuration: Path, _: Stamp) -> Mapping[str, Any]:
     """Read, and reported, once for all the models of a run."""
     try:
-        options = read_yaml(configuration)
+        return read_yaml(configuration)
     except UserError as error:
         logs.warning("run_configuration_unreadable", reason=str(error))
         return {}
-    sections = options.get("behaviors")
-    return {**options, "behaviors": _TrainerSections(sections)} if isinstance(sections, dict) else options
 
 
 def finished_checkpoints(status_file: Path) -> set[str]:

@@ -12,7 +12,6 @@ from policy_broker.calls import Call
 from policy_broker.errors import MalformedRequestError, PoolingProxyError, UnknownSessionError
 from policy_broker.protocol.handshake import Handshake, handshake_reply, read_handshake, setup_reply
 from policy_broker.repository.catalog import Catalog
-from policy_broker.repository.environment_parameters import EnvironmentParameters
 from policy_broker.sessions.agents import Agents
 from policy_broker.sessions.behavior_step import Recorder
 from policy_broker.sessions.initialized_events import environment_event
@@ -56,18 +55,11 @@ def _player_key(call: Call) -> Hashable:
 
 class Conversations:
     def __init__(
-        self,
-        registry: PlayerRegistry,
-        catalog: Catalog,
-        parameters: EnvironmentParameters,
-        analytics: Analytics,
-        recorder: Recorder | None,
-        worker: int,
+        self, registry: PlayerRegistry, catalog: Catalog, analytics: Analytics, recorder: Recorder | None, worker: int
     ) -> None:
         self.registry = registry
         self.torch_version = ""
         self._catalog = catalog
-        self._parameters = parameters
         self._analytics = analytics
         self._recorder = recorder
         self._known_actions = KnownActions()
@@ -101,7 +93,7 @@ class Conversations:
         player.hear(call.peer)
         player.is_in_handshake = False
         if not is_relayed or sequence == player.sequence + 1:
-            frames = self._parameters.frames(self._seed, self._first_player + player.number)
+            frames = self._catalog.parameters.frames(self._seed, self._first_player + player.number)
             player.sequence, player.last_reply = sequence, setup_reply(self._catalog.settings, frames)
         elif sequence == player.sequence:
             self._analytics.metrics.retries.inc()
@@ -130,7 +122,7 @@ class Conversations:
         player, settings = self.registry.join(key, handshake, call.peer), self._catalog.settings
         if not handshake.mid_run:
             players = len(self.registry.present())
-            event = environment_event(settings, self._parameters.values(), self.torch_version, players)
+            event = environment_event(settings, self._catalog.parameters.values(), self.torch_version, players)
             versions = handshake.package_text, handshake.communication_text
             self._analytics.environment_initialized(event, "broker", *versions)
         player.sequence, player.is_in_handshake = sequence, not handshake.mid_run

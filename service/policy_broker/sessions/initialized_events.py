@@ -44,7 +44,7 @@ def behavior_event(behavior: str, facts: ModelFacts, run_options: Mapping[str, A
         num_network_layers=facts.layers,
         num_network_hidden_units=facts.hidden_units,
     )
-    trainer = _section(run_options, "behaviors", behavior)
+    trainer = _section(run_options, "behaviors", behavior) or _section(run_options, "behaviors", trainer_name(behavior))
     if not trainer:
         return event
     network, rewards = _section(trainer, "network_settings"), _section(trainer, "reward_signals")

@@ -13,6 +13,7 @@ from policy_broker.repository.catalog import Catalog
 from policy_broker.repository.entry import ModelEntry
 from policy_broker.repository.loaded import LoadedModel
 from policy_broker.sessions.initialized_events import behavior_event
+from policy_broker.telemetry.series import MAX_SERIES_PER_METRIC
 from policy_broker.telemetry.session_report import Fallback, SessionReport
 from policy_broker_client.spec import ActionSpec, BehaviorSpec, Shape
 from policy_broker_client.wire.limits import MAX_LAYOUTS_PER_BEHAVIOR
@@ -189,7 +190,7 @@ class Router:
         spec = BehaviorSpec(binding.shapes, self.actions)
         policy = model.model.bind(spec, deterministic=deterministic, extras=facts.declared_extras & self._extras)
         self.actions = self.actions or policy.actions
-        if self._behavior not in model.announced:
+        if self._behavior not in model.announced and len(model.announced) < MAX_SERIES_PER_METRIC:
             model.announced.add(self._behavior)
             self._report.behavior_initialized(behavior_event(self._behavior, facts, model.run_options), model.name)
         binding.model, binding.queue = model, model.queue_for(policy)

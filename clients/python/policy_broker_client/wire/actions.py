@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from policy_broker_client.spec import ActionSpec
 from policy_broker_client.wire.handshake import Version
 from policy_broker_client.wire.limits import MAX_REPLY_BYTES
+from policy_broker_client.wire.varints import field_head, varint
 
 _FIRST_WITH_SEPARATE_ACTIONS = (1, 3)
 _HEADER_OK = b"\x0a\x03\x08\xc8\x01"
@@ -52,7 +53,7 @@ class ActionEncoder:
         self._key = _field(1, key.encode())
         self.actions = actions
         # Indices are padded to one width. Protobuf parsers accept a varint that is longer than it need be.
-        self._index_bytes = len(_varint(max((1, *actions.branches)) - 1))
+        self._index_bytes = len(varint(max((1, *actions.branches)) - 1))
         self._shifts = 7 * np.arange(self._index_bytes)
         self._continuation = np.where(self._shifts < self._shifts[-1], 0x80, 0)
         old = communication is None or communication < _FIRST_WITH_SEPARATE_ACTIONS
@@ -137,21 +138,13 @@ def idle_behaviors(message: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def _envelope(size: int) -> bytes:
-    inner = _field_head(1, size)
-    return _HEADER_OK + _field_head(3, len(inner) + size) + inner
+    inner = field_head(1, size)
+    return _HEADER_OK + field_head(3, len(inner) + size) + inner
 
 
 def _field(number: int, payload: bytes) -> bytes:
-    return _field_head(number, len(payload)) + payload
-
-
-def _field_head(number: int, size: int) -> bytes:
-    return b"%c%b" % (number << 3 | 2, _varint(size))
+    return field_head(number, len(payload)) + payload
 
 
 def _field_size(payload: int) -> int:
-    return 1 + len(_varint(payload)) + payload
-
-
-def _varint(value: int) -> bytes:
-    return b"%c" % value if value < 0x80 else b"%c%b" % (value & 0x7F | 0x80, _varint(value >> 7))
+    return 1 + len(varint(payload)) + payload

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from policy_broker_client.stubs.communicator_objects import unity_pb2
 from policy_broker_client.wire import limits
 from policy_broker_client.wire.limits import enforce
+from policy_broker_client.wire.varints import read_varint
 
 # A field takes two bytes or more, so a request up to this size cannot hold too many and needs no count.
 UNCOUNTED_BYTES = 2 * limits.MAX_FIELDS_PER_REQUEST
@@ -65,18 +66,18 @@ class _FieldCounter:
         data = self._data
         # The count stops once the bytes that are left cannot take it past the limit.
         while at < end and 2 * self._fields + len(data) - at > UNCOUNTED_BYTES:
-            tag, at = (data[at], at + 1) if data[at] < 0x80 else self._varint(at)
+            tag, at = (data[at], at + 1) if data[at] < 0x80 else read_varint(data, at)
             number, wire_type = tag >> 3, tag & 7
             self._fields += 1
             if wire_type == _DELIMITED:
-                size, start = (data[at], at + 1) if data[at] < 0x80 else self._varint(at)
+                size, start = (data[at], at + 1) if data[at] < 0x80 else read_varint(data, at)
                 at = start + size
                 if number in schema.inner:
                     self.walk(start, at, schema.inner[number])
                 elif number in schema.integers:
                     self._fields += size // 2
             elif wire_type == _VARINT:
-                _, at = self._varint(at)
+                _, at = read_varint(data, at)
             elif wire_type in _FIXED_SIZES:
                 at += _FIXED_SIZES[wire_type]
             else:
@@ -85,12 +86,3 @@ class _FieldCounter:
                 raise DecodeError("a field runs past the end of its message")
             if self._fields > limits.MAX_FIELDS_PER_REQUEST:
                 raise limits.LimitError("protobuf fields in a request", self._fields, limits.MAX_FIELDS_PER_REQUEST)
-
-    def _varint(self, at: int) -> tuple[int, int]:
-        data = self._data
-        value = 0
-        for index in range(10):
-            value |= (data[at + index] & 0x7F) << 7 * index
-            if data[at + index] < 0x80:
-                return value, at + index + 1
-        raise DecodeError("a number is too long")

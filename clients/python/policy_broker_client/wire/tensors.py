@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from policy_broker_client.errors import UserError
 from policy_broker_client.stubs.policy_broker.v1 import broker_pb2 as api
+from policy_broker_client.wire.varints import field_head
 
 Array = NDArray[np.generic]
 
@@ -50,15 +51,10 @@ def _as_array(name: str, values: ArrayLike) -> Array:
 def _entry_head(field: int, name: str, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> bytes:
     """A map's entry up to the tensor's data, which is its last field."""
     size = math.prod(shape) * dtype.itemsize
-    tensor = api.Tensor(dtype=WIRE_TYPES[dtype], shape=shape).SerializeToString() + _field_head(3, size)
+    tensor = api.Tensor(dtype=WIRE_TYPES[dtype], shape=shape).SerializeToString() + field_head(3, size)
     key = str.encode(name)
-    entry = _field_head(1, len(key)) + key + _field_head(2, len(tensor) + size) + tensor
-    return _field_head(field, len(entry) + size) + entry
-
-
-def _field_head(number: int, size: int) -> bytes:
-    *low, high = (size >> shift & 0x7F for shift in range(0, size.bit_length() or 1, 7))
-    return bytes([number << 3 | 2, *(byte | 0x80 for byte in low), high])
+    entry = field_head(1, len(key)) + key + field_head(2, len(tensor) + size) + tensor
+    return field_head(field, len(entry) + size) + entry
 
 
 def unpack_tensors(tensors: Mapping[str, api.Tensor]) -> dict[str, Array]:
