@@ -41,7 +41,6 @@ class Memory:
 
 
 def compare_speed(workloads: list[Workload], peer_python: Path, effort: Effort) -> Iterator[Speed]:
-    # The threads that many players leave behind would change the figures for few, so each count gets new servers.
     for players, grouped in groupby(workloads, lambda workload: workload.players):
         group = list(grouped)
         with start_broker(workload.scene for workload in group) as broker, running_floor() as floor:

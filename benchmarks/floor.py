@@ -1,21 +1,24 @@
-"""A grpcio server that does nothing, which no Python broker can beat. floor.py PORT serves until its input closes."""
+"""The broker's transport with nothing behind it. floor.py PORT serves until its input closes."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
+from policy_broker_client.serving.event_loop import EventLoop
+from policy_broker_client.serving.listener import EXCHANGE, bind, unity_server
+from policy_broker_client.wire.actions import step_reply
 
-# Status 200 and an empty rl_input.
-REPLY = bytes.fromhex("0a0308c8011a020a00")
+REPLY = step_reply()
+
+
+def tick(calls) -> bool:
+    for call in calls:
+        call.reply(REPLY)
+    return False
+
 
 if __name__ == "__main__":
-    handlers = {"Exchange": grpc.unary_unary_rpc_method_handler(lambda request, context: REPLY)}
-    server = grpc.server(
-        ThreadPoolExecutor(2000),
-        [grpc.method_handlers_generic_handler("communicator_objects.UnityToExternalProto", handlers)],
-        options=[("grpc.max_receive_message_length", -1)],
-    )
-    server.add_insecure_port(f"127.0.0.1:{sys.argv[1]}")
-    server.start()
+    server = unity_server(players=2000)
+    loop = EventLoop(server, [EXCHANGE])
+    bind(server, ["127.0.0.1"], int(sys.argv[1]))
+    loop.start(tick)
     sys.stdin.read()
-    server.stop(0)
+    loop.stop(0)

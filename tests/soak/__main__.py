@@ -42,7 +42,7 @@ def disturb(broker, versions, field, ticks):
         samples.append(measure(broker))
         versions.spoil() if tick % 7 == 6 else versions.publish()
         if tick == ticks // 2:
-            versions.publish()  # the new worker must find a sound file
+            versions.spoil()  # the new worker must get the last good model from the supervisor
             field.killed_at = time.monotonic()
             max(psutil.Process(broker.process.pid).children(), key=lambda child: child.memory_info().rss).kill()
     return samples

@@ -4,12 +4,15 @@ Protobuf holds the GIL while it copies them, which would stall every player for 
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from onnx import StringStringEntryProto, TensorProto, helper, numpy_helper
 
 from policy_broker.compiler.graph_limits import MAX_NODES
+from policy_broker_client.wire.varints import field_head, read_varint
 
 # The key in a tensor's `external_data` whose value is "START:STOP", the place of its content in the file.
 PLACE = "<place in the model file>"
@@ -38,7 +41,7 @@ def without_weights(content: bytes) -> bytes:
                     parts.append(TensorProto(external_data=[entry]).SerializeToString())
                 else:
                     inner = message(body, end, layout[number])
-                    parts += [_varint(number << 3 | _LENGTH_DELIMITED), _varint(len(inner)), inner]
+                    parts += [field_head(number, len(inner)), inner]
                 start = end
         return b"".join([*parts, content[start:stop]])
 
@@ -56,28 +59,15 @@ def to_array(stored: TensorProto, content: bytes) -> np.ndarray:
 
 def _fields(content: bytes, position: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's number, and where it starts, where its body starts and where it ends."""
-    while position < stop:
-        tag, body = _read_varint(content, position)
-        if tag & 7 == _LENGTH_DELIMITED:
-            length, body = _read_varint(content, body)
-            end = body + length
-        else:
-            end = body + _FIXED_SIZES[tag & 7] if tag & 7 in _FIXED_SIZES else _read_varint(content, body)[1]
-        if end > stop:
-            return
-        yield tag >> 3, position, body, end
-        position = end
-
-
-def _read_varint(content: bytes, position: int) -> tuple[int, int]:
-    """The number, and the position after it, which is past the content if the number is broken."""
-    number = 0
-    for index, byte in enumerate(content[position : position + 10]):
-        number |= (byte & 127) << 7 * index
-        if byte < 128:
-            return number, position + index + 1
-    return 0, len(content) + 1
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    with suppress(IndexError, DecodeError):  # what is broken is left for protobuf to refuse
+        while position < stop:
+            tag, body = read_varint(content, position)
+            if tag & 7 == _LENGTH_DELIMITED:
+                length, body = read_varint(content, body)
+                end = body + length
+            else:
+                end = body + _FIXED_SIZES[tag & 7] if tag & 7 in _FIXED_SIZES else read_varint(content, body)[1]
+            if end > stop:
+                return
+            yield tag >> 3, position, body, end
+            position = end

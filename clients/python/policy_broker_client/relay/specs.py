@@ -11,6 +11,7 @@ from policy_broker_client.wire.actions import ActionEncoder, idle_actions, step_
 from policy_broker_client.wire.field_count import count_fields
 from policy_broker_client.wire.handshake import parse_version, read_action_spec
 from policy_broker_client.wire.limits import LimitError, enforce
+from policy_broker_client.wire.varints import read_varint
 
 MAX_HANDSHAKE_BYTES = 2**16
 # Status 200, and a `unity_output` that holds an empty `rl_initialization_output`.
@@ -36,7 +37,7 @@ class Specs:
     def learn(self, step: bytes) -> None:
         """Keeps the brain parameters that follow the agents. It is for the broker to refuse those past a limit."""
         start = _STEP_START.match(step)
-        end = start.end() + sum((byte & 0x7F) << 7 * index for index, byte in enumerate(start[1])) if start else 0
+        end = start.end() + read_varint(start[1], 0)[0] if start else 0
         if end == len(step):
             return
         with suppress(LimitError):
