@@ -11,7 +11,7 @@ from benchmarks.load import Crowd, Run
 from benchmarks.servers import Server, cpu_seconds, family
 from support.broker import RunningBroker
 
-# gRPC drops a connection that leaves a ping unanswered for a minute, as one does while the others take their turns.
+# The peer drops a connection that leaves a ping unanswered for a minute, as one does during the others' turns.
 LONGEST_TURN_SECONDS = 10
 
 

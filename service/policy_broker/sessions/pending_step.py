@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import starmap
 from time import perf_counter
 
 from google.protobuf.message import DecodeError
@@ -109,7 +110,7 @@ class ExchangeHandler:
         self._observe_decode = metrics.stage("decode")
         self._observe_total = metrics.stage("total")
         # One for each set of behaviors, so that small images do not wait behind large ones.
-        self._decoding_queue = lru_cache(256)(lambda *keys: WorkQueue(lambda steps: list(map(_decode, steps))))
+        self._decoding_queue = lru_cache(256)(lambda *keys: WorkQueue(lambda steps: list(starmap(self._decode, steps))))
 
     def __call__(self, call: Call) -> bytes | PendingCall:
         started = perf_counter()
@@ -139,12 +140,19 @@ class ExchangeHandler:
             export_statistics(side_channel, self._metrics)
         pending = PendingStep(call, player, sequence, parts, started, self._observe_total)
         if 4 * load.floats > len(call.request):  # compressed, so decoding is more than a copy
-            pending.decoding = Job(self._decoding_queue(*[part[0].key for part in parts]), parts, load.floats)
+            queue = self._decoding_queue(*[session.key for session, _, _ in parts])
+            pending.decoding = Job(queue, (parts, perf_counter() - started), load.floats)
         else:
-            _decode(parts)
+            self._decode(parts, perf_counter() - started)
         player.pending = pending
-        self._observe_decode(perf_counter() - started)
         return pending
+
+    def _decode(self, parts: list[_Part], parsing_seconds: float) -> None:
+        """May run on a helper thread, while the player has no other step."""
+        started = perf_counter()
+        for _, step, decode in parts:
+            step.observed = decode()
+        self._observe_decode(parsing_seconds + perf_counter() - started)
 
     def _prepare(self, player: Player, brains: bytes, step: Rows.Step, request: bytes) -> tuple[list[_Part], StepLoad]:
         """Holds the whole step to the limits before anything is decoded. If it raises, the player is as it was."""
@@ -173,11 +181,8 @@ class ExchangeHandler:
                     merged = columns[index].agents.records
                     own_columns, is_plain = merged.observations, not merged.HasField("end_or_group")
                 reply_bytes += session.reply_size(count)
-                parts[key] = (
-                    session,
-                    BehaviorStep(records, is_plain),
-                    session.decoder.prepare(records, own_columns, load),
-                )
+                decode = session.decoder.prepare(records, own_columns, load)
+                parts[key] = session, BehaviorStep(records, is_plain), decode
             if reply_bytes > limits.MAX_REPLY_BYTES:  # so far, records that are done were counted too
                 sizes = [s.reply_size(sum(not record.done for record in own.records)) for s, own, _ in parts.values()]
                 enforce("bytes of actions in a reply", sum(sizes), limits.MAX_REPLY_BYTES)
@@ -187,8 +192,3 @@ class ExchangeHandler:
             player.actions, player.sessions, player.was_refused = actions, sessions, True
             raise
         return list(parts.values()), load
-
-
-def _decode(parts: list[_Part]) -> None:
-    for _, step, decode in parts:
-        step.observed = decode()
