@@ -206,7 +206,7 @@ def test_episodes_leave_a_withdrawn_mixture_at_once(served, tmp_path):
     core = Core(served)
     player = core.join(MEMORY, ACTIONS[MEMORY])
     player.decide(record(0, A))
-    current_model(core)().withdrawn = True
+    core.broker.catalog.behaviors()["Memory"][0].withdrawn = True
     publish(tmp_path / "whole.onnx", served / "Memory.onnx")
     core.notice_files()
     assert_same(player.decide(record(0, B)), episode(tmp_path / "whole.onnx", B))
