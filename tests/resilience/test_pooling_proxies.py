@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -9,9 +10,9 @@ import pytest
 
 from policy_broker_client.player.link import Refused
 from resilience.parts import RunningRelay, remember
-from support.behaviors import ACTIONS, assert_same, episode, point
+from support.behaviors import ACTIONS, BALL, assert_same, episode, point
 from support.broker import RunningBroker, eventually, free_port
-from support.playing import connect
+from support.playing import connect, decide, record
 
 HAPROXY = """
 global
@@ -66,8 +67,12 @@ def test_haproxy_in_http_mode(program, broker, models, tmp_path):
     with proxy([program("haproxy"), "-db", "-f"], HAPROXY, broker, tmp_path) as pool:
         with connect(pool, ACTIONS) as first:
             actions = remember(first, 0)
+            with ThreadPoolExecutor(1) as thread:
+                second = thread.submit(connect, pool, ACTIONS)
+                while not second.done():
+                    decide(first, BALL, record(1, point(0)))
             with pytest.raises(Refused, match=r"several games use one connection.*policy-broker relay"):
-                connect(pool, ACTIONS)
+                second.result()
             assert_same(actions + remember(first, 1), episode(models / "Memory.onnx", point(0), point(1)))
         assert_relayed_games_stay_apart(pool, models)
 

@@ -5,12 +5,12 @@ import weakref
 
 import numpy as np
 
-from policy_broker.sessions import registry
+from policy_broker.sessions import conversation, registry
 from policy_broker.sessions.agents import MAX_REMEMBERED_AGENTS
 from policy_broker_client.serving import presence
 from policy_broker_client.stubs.communicator_objects import unity_pb2 as unity
 from support.behaviors import ACTIONS, MEMORY, assert_same, episode, point
-from support.core import Call, Core
+from support.core import Call, Core, CorePlayer
 from support.playing import GOODBYE, record
 
 
@@ -62,6 +62,15 @@ def test_a_paused_editor_leaves_the_gauge_resumes_with_its_memory_and_is_forgott
     assert_same(actions, episode(models / "Memory.onnx", point(0), point(1)))
     pause(registry.FORGOTTEN_SECONDS + 1)
     assert core.broker.status()["players"] == []
+
+
+def test_a_new_game_that_gets_the_port_of_a_crashed_one_starts_afresh(models):
+    core = Core(models)
+    crashed = core.join(MEMORY, ACTIONS[MEMORY])
+    first = crashed.decide(record(0, point(0)))
+    core.broker.registry.get(crashed.peer).last_heard -= conversation.PORT_REUSE_SECONDS
+    assert CorePlayer(core, crashed.peer, MEMORY, ACTIONS[MEMORY]).decide(record(0, point(0))) == first
+    assert core.metric("players_left_total", reason="replaced") == 1
 
 
 def scans(monkeypatch, is_open):

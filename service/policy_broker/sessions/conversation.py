@@ -7,6 +7,7 @@
 
 import secrets
 from collections.abc import Hashable
+from time import monotonic
 
 from policy_broker.calls import Call
 from policy_broker.errors import MalformedRequestError, PoolingProxyError, UnknownSessionError
@@ -33,6 +34,8 @@ _REMEDY = (
 )
 SHARED_CONNECTION = f"several games use one connection, {_REMEDY}"
 _SPLIT_HANDSHAKE = f"the two calls of the handshake came on different connections, {_REMEDY}"
+# After this long, a new game can be given the address and port of one that has crashed.
+PORT_REUSE_SECONDS = 1
 # Keeps the seeds of one worker's players apart from another's.
 _SEEDS_PER_WORKER = 1_000_003
 
@@ -80,7 +83,7 @@ class Conversations:
             raise MalformedRequestError(f"the header's status is {status}, where Unity sends 200 or 400")
         player, is_step = self.registry.get(key), output.HasField("step")
         if not is_step and output.HasField("initialization"):
-            if player and player.is_present and not (is_relayed or player.was_refused):
+            if player and not is_relayed and monotonic() - player.last_heard < PORT_REUSE_SECONDS:
                 raise PoolingProxyError(SHARED_CONNECTION)
             return self._handshake(call, output.initialization)
         if player is None:

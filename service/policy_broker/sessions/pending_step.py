@@ -189,6 +189,6 @@ class ExchangeHandler:
         except Exception:
             for key in player.sessions.keys() - sessions.keys():
                 player.sessions[key].close()
-            player.actions, player.sessions, player.was_refused = actions, sessions, True
+            player.actions, player.sessions = actions, sessions
             raise
         return list(parts.values()), load

@@ -39,8 +39,6 @@ class Player:
         self.last_reply = b""
         # Whether its connection turned out to carry the steps of several games.
         self.is_shared = False
-        # Whether its last step was refused. Unity then stops with no goodbye.
-        self.was_refused = False
         self.has_logged_failure = False
         # These two are replaced and never changed, so that a refused step can put them back.
         self.sessions: dict[str, PolicySession] = {}
@@ -53,7 +51,7 @@ class Player:
     def hear(self, peer: str) -> None:
         now = monotonic()
         self.longest_silence = max(now - self.last_heard, self.longest_silence * _SILENCE_DECAY)
-        self.last_heard, self.peer, self.connected, self.was_refused = now, peer, True, False
+        self.last_heard, self.peer, self.connected = now, peer, True
 
     def read_brains(self, initialization: bytes) -> None:
         brains = UnityRLInitializationOutputProto.FromString(initialization).brain_parameters
