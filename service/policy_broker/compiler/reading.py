@@ -49,8 +49,7 @@ class Node:
 
 class OnnxSource:
     def __init__(self, files: ModelFiles) -> None:
-        content = files.read_model()
-        model = _parse(content)
+        model = _parse(files.read_model())
         graph = model.graph
         self._opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), 0)
         if not self._opset or not graph.output:
@@ -63,7 +62,7 @@ class OnnxSource:
         self._outputs = _served_outputs(graph)
         nodes, needed = _needed_for(graph, set(self._outputs.values()))
         _check_operators(nodes)
-        weights = Weights(files, content)
+        weights = Weights(files)
         self._constants = {
             stored.name: weights.read(stored, stored.name) for stored in graph.initializer if stored.name in needed
         }

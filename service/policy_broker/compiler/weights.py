@@ -14,9 +14,8 @@ from policy_broker.inference.interface import ModelRefusedError
 
 
 class Weights:
-    def __init__(self, files: ModelFiles, content: bytes) -> None:
+    def __init__(self, files: ModelFiles) -> None:
         self._files = files
-        self._content = content
         self.total_bytes = 0
 
     def read(self, stored: TensorProto, name: str) -> torch.Tensor:
@@ -32,7 +31,7 @@ class Weights:
             array = np.frombuffer(content, helper.tensor_dtype_to_np_dtype(stored.data_type)).reshape(stored.dims)
         else:
             try:
-                array = to_array(stored, self._content)
+                array = to_array(stored, self._files.read_model())
             except ValueError:
                 raise ModelRefusedError(f"its weight {name!r} does not fit its shape, {list(stored.dims)}") from None
         # Torch releases the GIL while it copies.

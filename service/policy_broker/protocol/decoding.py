@@ -16,7 +16,6 @@ from policy_broker_client.wire.limits import (
     MAX_LAYOUTS_PER_BEHAVIOR,
     MAX_OBSERVATIONS_PER_STEP,
     MAX_SENSORS_PER_AGENT,
-    LimitError,
     enforce,
 )
 from policy_broker_client.wire.png import MOST_PLANES_PER_CHANNEL, BadImageError, Frames, decode_pngs
@@ -55,10 +54,8 @@ class StepLoad:
     def add(self, observations: int, floats: int = 0) -> None:
         self.observations += observations
         self.floats += floats
-        if self.observations > MAX_OBSERVATIONS_PER_STEP:
-            raise LimitError("observations in a step", self.observations, MAX_OBSERVATIONS_PER_STEP)
-        if self.floats > MAX_DECODED_FLOATS_PER_STEP:
-            raise LimitError("decoded floats in a step", self.floats, MAX_DECODED_FLOATS_PER_STEP)
+        enforce("observations in a step", self.observations, MAX_OBSERVATIONS_PER_STEP)
+        enforce("decoded floats in a step", self.floats, MAX_DECODED_FLOATS_PER_STEP)
 
 
 class ObservationDecoder:
